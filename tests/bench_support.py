@@ -47,6 +47,6 @@ def bench(case, kernel, reference="def f(x): return work(x)", *flags, status=0):
     return row
 
 
-def charged_seconds(row):
+def kernel_seconds_for_speed_up(row):
     """Return the time of the kernel from which its speed-up was computed."""
     return row["ref_median"] / row["speedup"]

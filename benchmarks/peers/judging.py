@@ -47,6 +47,6 @@ def replay(folder):
     def ours():
         assert sum(map(bool, replayer.judge_all(scan_files(case_files(folder)), CASES))) == CASES
 
-    with Replayer(ReplayOptions(impl=(kernels.__name__,))) as replayer:
+    with Replayer(ReplayOptions(kernel_modules=(kernels.__name__,))) as replayer:
         times = interleaved(9, peer=peer, ours=ours)
     yield Result("Replaying a small case, isolated", times["ours"] / CASES, "FlashInfer", times["peer"] / CASES, 3)

@@ -39,7 +39,7 @@ def command(
     with stdout_to_stderr_if(json):
         cases = list(selection.runnable_cases())
         # For the page, verdicts also carry a map of the errors or the stack of a crash.
-        verdicts = _judge(options.for_page() if html else options, cases)
+        verdicts = _judge(options.for_html_report() if html else options, cases)
         timed_cases = _time(options, cases, verdicts, seconds, call_counts=selection.usage.calls)
     if html:
         from optrace.cli.page import write_bench_page  # jinja2 is slow to import
@@ -73,31 +73,31 @@ def _report_exit_status(cases: list[TimedCase]) -> int:
     verdicts = [case.verdict for case in cases]
     # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove. A verdict with
     # no op is about an unreadable file, which has been reported already.
-    complaints = list(dict.fromkeys(verdict.reason for verdict in verdicts if verdict.is_blocked and verdict.op))
+    complaints = list(dict.fromkeys(verdict.reason for verdict in verdicts if verdict.needs_user_action and verdict.op))
     complaints += [f"the reference ran on no case of {op}" for op in ops_that_the_reference_never_ran(verdicts)]
     if not total_seconds(cases):
         complaints.append("nothing was timed")
     for complaint in complaints:
         complain(complaint)
-    if any(case.verdict.fails() for case in cases):
+    if any(case.verdict.fails_the_run() for case in cases):
         return 1
     return 2 if complaints else 0
 
 
 def _json_row(case: TimedCase) -> dict[str, Any]:
     """Return the `--json` row of a case. Times are in seconds, and `spread` is the distance between the quartiles."""
-    kernel = case.kernel  # The kernel's times, or None if it was not timed.
-    reference = case.reference
-    return case.verdict.row() | {
-        "calls": case.calls,
+    kernel = case.kernel_timing  # The kernel's times, or None if it was not timed.
+    reference = case.reference_timing
+    return case.verdict.json_row() | {
+        "calls": case.call_count,
         "shapes": case.shapes,
-        "samples": kernel.samples if kernel else None,
+        "samples": kernel.sample_count if kernel else None,
         "median": kernel.median if kernel else None,
-        "spread": kernel.spread if kernel else None,
+        "spread": kernel.interquartile_range if kernel else None,
         "mean": kernel.mean if kernel else None,
         "gb_per_s": case.gigabytes_per_second,
         "total": case.total_seconds if kernel else None,
         "ref_median": reference.median if reference else None,
-        "ref_spread": reference.spread if reference else None,
+        "ref_spread": reference.interquartile_range if reference else None,
         "speedup": speed_up([case]),
     }

@@ -24,7 +24,8 @@ def print_bench_summary(cases: list[TimedCase]) -> None:
 
 def _print_timings(cases: list[TimedCase]) -> None:
     """Print a table of the ops, a table of the cases that take the most time in total, and a line of totals."""
-    timed = slowest_first(case for case in cases if case.kernel)  # `kernel` has the kernel's times, if any.
+    # `kernel_timing` has the kernel's times, if any.
+    timed = slowest_first(case for case in cases if case.kernel_timing)
     if not timed:
         return
     seconds = total_seconds(timed)
@@ -34,7 +35,7 @@ def _print_timings(cases: list[TimedCase]) -> None:
     case_rows = map(_case_row, timed[:_ROWS_SHOWN])
     print_table(("case", "shapes", "calls", "median", "spread", "GB/s", "total", "speed-up", "status"), case_rows)
     say("")
-    calls = format_count(sum(case.calls for case in timed), "call")
+    calls = format_count(sum(case.call_count for case in timed), "call")
     summary = f"Timed {len(timed):,} of {format_count(len(cases), 'case')}: {_SecondsCell(seconds)} for {calls}"
     if speed_up(timed):
         summary += f", and a speed-up of {_format_speed_up(timed)} over the reference"
@@ -43,19 +44,19 @@ def _print_timings(cases: list[TimedCase]) -> None:
 
 def _op_row(op: str, cases: list[TimedCase], seconds_of_all_ops: float) -> tuple[object, ...]:
     seconds = total_seconds(cases)
-    calls = sum(case.calls for case in cases)
+    calls = sum(case.call_count for case in cases)
     share = _PercentCell(seconds / seconds_of_all_ops)
     return op, len(cases), calls, _SecondsCell(seconds), share, _format_speed_up(cases)
 
 
 def _case_row(case: TimedCase) -> tuple[object, ...]:
-    assert case.kernel
+    assert case.kernel_timing
     return (
         case.verdict.id,
         _format_shapes(list(case.shapes.values())),
-        case.calls,
-        _SecondsCell(case.kernel.median),
-        _SecondsCell(case.kernel.spread),
+        case.call_count,
+        _SecondsCell(case.kernel_timing.median),
+        _SecondsCell(case.kernel_timing.interquartile_range),
         _RateCell(case.gigabytes_per_second or 0),
         _SecondsCell(case.total_seconds),
         _format_speed_up([case]),

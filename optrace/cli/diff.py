@@ -64,9 +64,8 @@ class _SelectedRuns(NamedTuple):
     calls_a: list[RecordedCall]
     calls_b: list[RecordedCall]
     ops: str | None  # the text of `--ops`
-    scope_of_a: ChosenCalls | None = (
-        None  # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
-    )
+    # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
+    scope_of_a: ChosenCalls | None = None
 
 
 class _DiffOutput(NamedTuple):

@@ -33,7 +33,7 @@ def command(
     selection = SelectedCases(suite, ops)
     case_by_folder: dict[Path, Case] = {}
     has_failures = False
-    with stdout_to_stderr_if(json), WorkerPool(ReplayOptions(ref=tuple(ref), timeout=timeout)) as pool:
+    with stdout_to_stderr_if(json), WorkerPool(ReplayOptions(reference_names=tuple(ref), timeout=timeout)) as pool:
         for case in selection:
             try:
                 folder = _unused_folder(output, case, case_by_folder)

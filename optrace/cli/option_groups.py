@@ -43,13 +43,13 @@ class KernelFlags:
     def to_replay_options(self) -> ReplayOptions:
         """Return these options in the form that replay takes. Raises `UsageError` if the criteria are not valid."""
         return ReplayOptions(
-            impl=tuple(self.impl or ()),
-            ref=tuple(self.ref or ()),
+            kernel_modules=tuple(self.impl or ()),
+            reference_names=tuple(self.ref or ()),
             device=self.device,
             compile=self.compile,
-            grad=self.grad,
+            requires_gradients=self.grad,
             criteria=parse_criteria(self.criteria),
-            golden=self.golden,
+            golden_folder=self.golden,
             timeout=self.timeout,
         )
 

@@ -78,14 +78,14 @@ def write_bench_page(
 
 def _timing_of(timed: TimedCase) -> RowTiming | None:
     """Return the times that the page shows for a case, or None if its kernel was not timed."""
-    kernel_times = timed.kernel
+    kernel_times = timed.kernel_timing
     if kernel_times is None:
         return None
-    reference_median = timed.reference.median if timed.reference else None
+    reference_median = timed.reference_timing.median if timed.reference_timing else None
     return RowTiming(
         median=kernel_times.median,
-        spread=kernel_times.spread,
-        samples=kernel_times.samples,
+        spread=kernel_times.interquartile_range,
+        samples=kernel_times.sample_count,
         gigabytes_per_second=timed.gigabytes_per_second or 0.0,
         reference_median=reference_median,
         speed_up=speed_up([timed]),

@@ -64,18 +64,18 @@ def _count_elements(case: Case) -> int:
 
 
 def _json_row(large: Case, small: Case, reduction: Reduction) -> dict[str, Any]:
-    return reduction.verdict.for_case(small).row() | {
+    return reduction.verdict.for_case(small).json_row() | {
         "elements_before": _count_elements(large),
         "elements": _count_elements(small),
-        "runs": reduction.kernel_runs,
-        "needs": reduction.needs,
-        "finished": reduction.is_finished and reduction.is_reliable,
+        "runs": reduction.kernel_run_count,
+        "needs": reduction.what_the_failure_needs,
+        "finished": reduction.finished_in_time and reduction.fails_in_new_process,
     }
 
 
 def _print_changes(large: Case, small: Case, reduction: Reduction) -> None:
     sizes = f"from {format_count(_count_elements(large), 'element')} to {_count_elements(small):,}"
-    say(f"{large.op}: {sizes}, in {format_count(reduction.kernel_runs, 'run')}")
+    say(f"{large.op}: {sizes}, in {format_count(reduction.kernel_run_count, 'run')}")
     say(*(f"  {name}: {large.record.tensors[name]} -> {tensor}" for name, tensor in small.record.tensors.items()))
     for (name, before), (_, after) in zip(_format_arguments(large), _format_arguments(small), strict=True):
         if before != after:
@@ -90,11 +90,11 @@ def _format_arguments(case: Case) -> list[tuple[str, str]]:
 
 def _print_findings(small: Case, reduction: Reduction) -> None:
     say(f"{reduction.verdict.status.upper()} {small.path}", f"  {reduction.verdict.reason}")
-    if reduction.needs:
-        say("", f"The failure {'; '.join(reduction.needs)}.")
-    if not reduction.is_finished:
+    if reduction.what_the_failure_needs:
+        say("", f"The failure {'; '.join(reduction.what_the_failure_needs)}.")
+    if not reduction.finished_in_time:
         say("", "The time ran out, so a smaller case may fail too: reduce this one, or raise --budget.")
-    if not reduction.is_reliable:
+    if not reduction.fails_in_new_process:
         say("", "Smaller cases failed after other calls, but not alone: the kernel keeps state, or fails by chance.")
     if not reduction.has_reference:
         say("", "No reference has said that this input is valid; equal sizes were kept equal.")
@@ -103,4 +103,6 @@ def _print_findings(small: Case, reduction: Reduction) -> None:
 def _repro_flags(options: ReplayOptions, is_hang: bool) -> list[str]:
     """Return the command-line options with which `optrace repro` shows the same failure."""
     # The small case has its own values, so it needs no goldens.
-    return flags_for_replay(replace(options, golden=None, timeout=options.timeout if is_hang else DEFAULT_TIMEOUT))
+    return flags_for_replay(
+        replace(options, golden_folder=None, timeout=options.timeout if is_hang else DEFAULT_TIMEOUT)
+    )

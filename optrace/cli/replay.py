@@ -23,7 +23,7 @@ from optrace.formats.golden import golden_folder, with_golden
 from optrace.formats.load import estimate_case_count, read_cases
 from optrace.model.errors import CaseError
 from optrace.replay.checking.verdict import FAILURES, Verdict, exit_status
-from optrace.replay.distributed.launch import Launch, join_launch
+from optrace.replay.distributed.launch import LaunchedProcesses, join_launch
 from optrace.replay.distributed.sharing import SharedCorpus
 from optrace.replay.options import ReplayOptions
 from optrace.replay.replayer import Replayer
@@ -52,11 +52,11 @@ def command(
     with join_launch() as launch:
         options = replace(options, backend=backend, local_rank=launch.local_rank)
         if html:
-            options = options.for_page()  # The verdicts then have the details that the page shows.
+            options = options.for_html_report()  # The verdicts then have the details that the page shows.
         selection = select_cases(choice, quiet=launch.rank > 0)
         conflicts = ConflictFinder()
         cases = _adding_each_to(conflicts, selection.runnable_cases())
-        with stdout_to_stderr_if(json), Replayer(options, jobs, launch, isolates=not no_isolate) as replayer:
+        with stdout_to_stderr_if(json), Replayer(options, jobs, launch, uses_workers=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
         unreadable = selection.unreadable_verdicts()
         if launch.rank == 0:
@@ -68,7 +68,7 @@ def command(
             if html:
                 _write_page(html, verdicts, selection, options, notes)
             if keep_failed:
-                _save_failed_cases(verdicts, keep_failed, options.golden, selection)
+                _save_failed_cases(verdicts, keep_failed, options.golden_folder, selection)
         status = exit_status(verdicts + unreadable, strict)
         if status == 0 and selection.errors:  # An unreadable file was found while the reports were written.
             status = 2
@@ -76,9 +76,11 @@ def command(
     raise Exit(status)
 
 
-def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], case_count: int) -> list[Verdict]:
+def _judge_own_share(
+    replayer: Replayer, launch: LaunchedProcesses, cases: Iterable[Case], case_count: int
+) -> list[Verdict]:
     """Judge this process's share of the cases, and return the verdicts on all of them."""
-    if launch.size == 1:
+    if launch.process_count == 1:
         return _judge(replayer, cases, case_count)
     # Of n ranks, each takes every n-th case. All take each collective case, which the ranks must run together.
     shared_cases = SharedCorpus(launch, cases)
@@ -89,7 +91,7 @@ def _judge_own_share(replayer: Replayer, launch: Launch, cases: Iterable[Case], 
 def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[Verdict]:
     """Return the verdict on each case, and show a progress bar meanwhile."""
     verdicts = replayer.judge_all(cases, case_count)
-    if not replayer.isolates:  # A progress bar would draw over a debugger's prompt.
+    if not replayer.uses_workers:  # A progress bar would draw over a debugger's prompt.
         return list(verdicts)
     with progress(verdicts, case_count, "replaying") as tracked:
         return list(tracked)
@@ -107,7 +109,7 @@ def _print_verdicts(verdicts: list[Verdict], unreadable: list[Verdict], notes: l
         if verdict.cause == "unreadable":
             complain(verdict.reason)
     if json:
-        print_json(verdict.row() for verdict in verdicts + unreadable)
+        print_json(verdict.json_row() for verdict in verdicts + unreadable)
     else:
         print_summary(verdicts)
     print_note = complain if json else say  # With --json, stdout has only the array.

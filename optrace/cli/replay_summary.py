@@ -96,18 +96,20 @@ class VerdictSummary:
         if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
             yield f"--ref does not implement {_name_first_few(ops)}: those {self.noun}s were run without it."
         not_compared = sum(
-            count for verdict, count in self.counted_verdicts if verdict.fails(strict) and not verdict.fails()
+            count
+            for verdict, count in self.counted_verdicts
+            if verdict.fails_the_run(strict) and not verdict.fails_the_run()
         )
         if not_compared:
             yield f"--strict fails {format_count(not_compared, self.noun)} whose values were not compared."
-        if weak_count := sum(count for verdict, count in self.counted_verdicts if verdict.weak):
+        if weak_count := sum(count for verdict, count in self.counted_verdicts if verdict.could_hardly_fail):
             weak = format_count(weak_count, self.noun)
             yield f"{weak} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
         for first, second in conflicts[:_CONFLICTS_SHOWN]:
             yield f"Conflict: {first} and {second} have equal inputs and different outputs."
         if len(conflicts) > _CONFLICTS_SHOWN:
             yield f"... and {format_count(len(conflicts) - _CONFLICTS_SHOWN, 'more conflict')}."
-        if not any(verdict.status == "pass" or verdict.fails() for verdict in verdicts):
+        if not any(verdict.status == "pass" or verdict.fails_the_run() for verdict in verdicts):
             yield "Nothing was compared."
 
     def _notes_on_passes(self) -> Iterator[str]:

@@ -28,10 +28,10 @@ def command(
         script = write_repro(chosen_case, options, output)
     verdict = run_repro(script).for_case(chosen_case)
     # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
-    if verdict.status == "skipped" or verdict.is_blocked:
+    if verdict.status == "skipped" or verdict.needs_user_action:
         raise UsageError(f"{script} is written, but cannot judge the kernel: {verdict.reason}")
     if json:
-        print_json([verdict.row() | {"path": str(script)}])
+        print_json([verdict.json_row() | {"path": str(script)}])
     else:
-        outcome = "It shows the failure" if verdict.fails() else "It shows no failure here"
-        say(f"Wrote {script}. {outcome}:", f"  {verdict.explained(verdict.status.upper())}")
+        outcome = "It shows the failure" if verdict.fails_the_run() else "It shows no failure here"
+        say(f"Wrote {script}. {outcome}:", f"  {verdict.with_headline(verdict.status.upper())}")

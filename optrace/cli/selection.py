@@ -195,7 +195,7 @@ def read_cases_by_path_or_id(name: Path, ops: str | None = None, json: bool = Fa
     for case_or_error in scan_files(files, ops):
         if isinstance(case_or_error, CaseError):
             if json:
-                print_json([verdict_on_unreadable(case_or_error, name).row()])
+                print_json([verdict_on_unreadable(case_or_error, name).json_row()])
             raise case_or_error
         cases.append(case_or_error)
     return cases

@@ -76,7 +76,7 @@ def _row_or_error(case: Case, usage: CaseUsage, errors: list[CaseError]) -> dict
         return _json_row(case, usage)
     except CaseError as error:
         errors.append(error)
-        return verdict_on_unreadable(error, case.path).row()
+        return verdict_on_unreadable(error, case.path).json_row()
 
 
 def _tensors_by_heading(case: Case) -> dict[str, dict[str, Tensor]]:

@@ -105,9 +105,8 @@ class CallSelection:
         self.called_ops: set[str] = set()  # selected or not
         self.left_out = 0  # how many calls were not selected
         self._is_one_log = path.suffix == ".jsonl"
-        self._path_prefix = (
-            case_path_prefix(path) if logs else ""
-        )  # how the selected cases' paths begin, if not all are
+        # how the selected cases' paths begin, if not all are
+        self._path_prefix = case_path_prefix(path) if logs else ""
         self._is_op_selected = cache(OpMask(ops).__contains__)  # An `OpMask` is the parsed text of `--ops`.
 
     @property

@@ -154,9 +154,8 @@ def _content_id(case: Case, tensor: Tensor) -> str | None:
     if not tensor.has_values:
         is_empty = 0 in tensor.shape
         return "" if is_empty else None
-    stored = (
-        tensor.stored_values
-    )  # where the values are: in a file with the hash `xxh3`, in hex, or in a list of numbers
+    # where the values are: in a file with the hash `xxh3`, in hex, or in a list of numbers
+    stored = tensor.stored_values
     if stored.file is not None:
         return stored.xxh3 or str(case.path.parent / stored.file)
     text = repr(stored.numbers) if stored.hex is None else stored.hex

@@ -44,9 +44,8 @@ class CallOutputs:
         `given` has the live tensor that the function got for each input: the program's own, or a copy.
         """
         given_by_id = dict(zip(map(id, inputs.tensors), given, strict=True))
-        scanner = (
-            ArgumentScanner()
-        )  # It goes through the inputs first, since an output may be an input or a view of one.
+        # It goes through the inputs first, since an output may be an input or a view of one.
+        scanner = ArgumentScanner()
         scanner.scan(
             [given_by_id[id(tensor)] for tensor in inputs.scanner.tensors[: len(inputs.signature.descriptions)]]
         )

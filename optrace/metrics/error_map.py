@@ -38,9 +38,8 @@ def error_map(actual: Array, expected: Array, *, dtype: str | None = None, preci
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
     pair = ArrayPair(actual, expected, dtype)
-    evidence = (
-        ExtraResults(precise) if pair.fits(precise) else None
-    )  # It is used only if it has the right shape and kind.
+    # It is used only if it has the right shape and kind.
+    evidence = ExtraResults(precise) if pair.fits(precise) else None
     height, width = _matrix_shape(pair.actual.shape)
     grid_height, grid_width = min(height, _GRID_ROWS), min(width, _GRID_COLUMNS)
     grid = np.zeros((grid_height, grid_width))

@@ -18,14 +18,14 @@ def read_replay_options(config: pytest.Config) -> ReplayOptions:
     if not 0 < timeout <= LONGEST_TIMEOUT:
         raise UsageError(f"--optrace-timeout must be above 0 and at most {LONGEST_TIMEOUT:g}, not {timeout:g}")
     return ReplayOptions(
-        impl=tuple(options.optrace_impl),
-        ref=tuple(options.optrace_ref),
+        kernel_modules=tuple(options.optrace_impl),
+        reference_names=tuple(options.optrace_ref),
         device=options.optrace_device,
         compile=options.optrace_compile,
-        grad=options.optrace_grad,
+        requires_gradients=options.optrace_grad,
         criteria=parse_criteria(options.optrace_criteria),
         timeout=timeout,
-        golden=absolute_path(config, options.optrace_golden) if options.optrace_golden else None,
+        golden_folder=absolute_path(config, options.optrace_golden) if options.optrace_golden else None,
         backend=options.optrace_backend,
     )
 

@@ -33,7 +33,7 @@ class VerdictTest(pytest.Item):
         """Pass, fail or skip this test. It also fails if something that the user must remove prevented a verdict."""
         if verdict.status in ("pass", "fail"):
             self.user_properties.append((COMPARED_OP, verdict.op))
-        if has_failed or verdict.is_blocked:
+        if has_failed or verdict.needs_user_action:
             raise OptraceError(f"{verdict.status}: {verdict.reason}\n{verdict.path}")
         if not verdict.passed:
             pytest.skip(f"{verdict.status}: {verdict.reason}")
@@ -55,7 +55,7 @@ class CaseTest(VerdictTest):
         self.user_properties += [(NOTE, note) for note in verdict.notes]
         if verdict.cause == "reference":  # The reference raised or crashed.
             self.user_properties.append((OP_WHOSE_REFERENCE_FAILED, verdict.op))
-        self.conclude(verdict, has_failed=verdict.fails(self.is_strict))
+        self.conclude(verdict, has_failed=verdict.fails_the_run(self.is_strict))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         path = self.path if isinstance(self._case, CaseError) else self._case.path

@@ -56,9 +56,8 @@ class RunSummary:
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        self.file: ChildCountsFile | None = (
-            None  # a child's file for the summary process; its counters are mapped into memory
-        )
+        # a child's file for the summary process; its counters are mapped into memory
+        self.file: ChildCountsFile | None = None
         self._is_file_settled = False  # whether the file is open, or it is known that none is needed
         self.call_counter: Any = [0]  # a sequence of one integer; once there is a file, it is mapped to that file
         self.cases = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError
-from optrace.replay.binding.lookup import SingleFunction
+from optrace.replay.binding.lookup import OneFunctionForAllOps
 from optrace.replay.calling.observing import observe_result
 from optrace.replay.checking.judging import judge_results
 from optrace.replay.checking.observation import ObservedCall
@@ -51,16 +51,16 @@ def executor_for_functions(
     if is_ref_named and ref != FLOAT64_REFERENCE:
         raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
     options = ReplayOptions(
-        ref=(ref,) if is_ref_named else (),
+        reference_names=(ref,) if is_ref_named else (),
         device=str(device) if device else None,
         compile=compile,
         criteria=parse_criteria(criteria),
-        grad=grad,
+        requires_gradients=grad,
     )
-    # A `SingleFunction` offers one function as the implementation of every op.
-    kernels = None if impl is None else SingleFunction(impl)
-    references = None if ref is None or is_ref_named else SingleFunction(ref)
-    return Executor(options, kernels=kernels, references=references)
+    # An `OneFunctionForAllOps` offers one function as the implementation of every op.
+    kernels = None if impl is None else OneFunctionForAllOps(impl)
+    references = None if ref is None or is_ref_named else OneFunctionForAllOps(ref)
+    return Executor(options, kernel_finder=kernels, reference_finder=references)
 
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:

@@ -31,9 +31,9 @@ from optrace.replay.checking.identical import is_identical_call
 from optrace.replay.checking.matching import FormMismatch, match_results
 from optrace.replay.checking.observation import CallInputs, ObservedCall
 from optrace.replay.checking.overwrites import (
+    inputs_the_op_must_update,
     is_known_to_be_read_only,
-    optional_changes,
-    required_updates,
+    optionally_changed_inputs,
     without_clobbered_inputs,
 )
 from optrace.replay.checking.random_results import find_wrong_distribution
@@ -173,9 +173,9 @@ class Assessment:
         inputs = (input_values(self.case, name) for name, t in self.case.record.tensors.items() if t.role != "out")
         has_finite_inputs = all(np.isfinite(values).all() for values in inputs)
         # A reference that has no implementation only has stored answers, so it cannot draw again.
-        draw_trusted = self.reference.observe if self.reference and self.reference.implementation else None
+        draw_trusted = self.reference.run if self.reference and self.reference.implementation else None
         try:
-            trusted = self.reference.observe() if self.reference else recording
+            trusted = self.reference.run() if self.reference else recording
             if trusted is None:
                 return undecided
             is_layer = layer_or_tap_kind(self.case.record) == "layer"
@@ -185,7 +185,7 @@ class Assessment:
         except ReferenceRefuses:
             return undecided
         except FunctionRaised as error:
-            return Verdict("error", f"on a repeated call: {error}", origin=error.origin)
+            return Verdict("error", f"on a repeated call: {error}", crash_or_exception=error.class_and_line)
         return undecided if failure is None else failure
 
     def _judge_by_recording(self, actual: ObservedCall, recording: ObservedCall) -> Verdict:
@@ -208,8 +208,8 @@ class Assessment:
             verdict = self._judge_with_evidence(actual, precise)
             if verdict.passed or self._is_failure_in_double_final(verdict, precise):
                 return verdict
-        actual, expected = in_common_form(self.case.record, actual, reference.observe())
-        for name, output in expected.changed.items():
+        actual, expected = in_common_form(self.case.record, actual, reference.run())
+        for name, output in expected.changed_inputs.items():
             if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")
         judging.check_dtypes_against_reference(actual, expected, inputs, recording if is_form_checked else None)
@@ -226,9 +226,9 @@ class Assessment:
         """Judge by a reference that may overwrite an input as its workspace. The kernel need not do the same."""
         record = self.case.record
         # These are the inputs that only the reference changed, and that nothing says the op must change.
-        spared = [name for name in optional_changes(record, expected) if name not in actual.changed]
-        required = {name: output for name, output in expected.changed.items() if name not in spared}
-        expected_of_kernel = replace(expected, changed=required)
+        spared = [name for name in optionally_changed_inputs(record, expected) if name not in actual.changed_inputs]
+        required = {name: output for name, output in expected.changed_inputs.items() if name not in spared}
+        expected_of_kernel = replace(expected, changed_inputs=required)
         verdict = self._judge_with_evidence(actual, expected_of_kernel)
         if not verdict.passed:
             return verdict
@@ -271,17 +271,21 @@ class Assessment:
         It is usually compared again with the op in its own precision, because overflow and ties show only there. But
         under `--ref float64`, its floats must be near the truth: it is no excuse that the op has the same error.
         """
-        if not self.options.has_float64_reference or verdict.cause != "values":
+        if not self.options.wants_builtins_in_float64 or verdict.cause != "values":
             return False
-        tensors = [output.tensor for output in (precise.result | precise.changed).values() if output.tensor]
+        tensors = [
+            output.description
+            for output in (precise.returned_values | precise.changed_inputs).values()
+            if output.description
+        ]
         are_all_floats = all(DTYPES[tensor.dtype].is_float_or_complex for tensor in tensors)
         return are_all_floats and math.isfinite(verdict.metrics.get("max_abs_error", 0.0))
 
     @cached_property
     def _clobbered(self) -> set[str]:
         """The inputs that the kernel may overwrite. One that the op has to update is still judged."""
-        clobbered = self.kernel.clobbered_inputs(self.case.record)
-        return clobbered - required_updates(self.case.record) if clobbered else clobbered
+        clobbered = self.kernel.overwritable_inputs(self.case.record)
+        return clobbered - inputs_the_op_must_update(self.case.record) if clobbered else clobbered
 
     def _inputs(self) -> CallInputs:
         """Return the case's inputs. Those that the kernel may overwrite are marked as workspace."""
@@ -298,7 +302,7 @@ class Assessment:
         return JudgingRules(
             user_criteria=self.options.criteria or self.kernel.criteria,
             case_criteria=record.criteria,
-            maps_errors=self.options.maps_errors,
+            maps_errors=self.options.wants_error_maps,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
@@ -306,7 +310,7 @@ class Assessment:
         )
 
     def _is_the_recorded_function(self) -> bool:
-        is_same = self.kernel.is_builtin or self.kernel.is_recorded_in(self.case.record)
+        is_same = self.kernel.is_builtin or self.kernel.is_recorded_function_of(self.case.record)
         return is_same and self._runs_unaltered()
 
     def _runs_unaltered(self) -> bool:

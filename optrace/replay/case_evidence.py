@@ -53,7 +53,7 @@ class CaseEvidence:
         if self._reference is None or not can_widen(self._case.record):
             return None
         try:
-            return self._reference.observe_in_double(nudge)
+            return self._reference.run_in_double(nudge)
         except Unsupported:  # The reference declined these inputs, or raised.
             return None
 

@@ -14,7 +14,7 @@ from optrace.formats.golden import with_golden
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
-from optrace.replay.binding.lookup import Implementations, NoImplementation, UserModules, find_builtin_on
+from optrace.replay.binding.lookup import ImplementationFinder, NoImplementation, UserModules, find_builtin_on
 from optrace.replay.calling.devices import DeviceFault, check_for_faults
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import NoMonitor, StageMonitor
@@ -29,31 +29,33 @@ from optrace.store.case import Case
 class Executor:
     """Runs cases in this process.
 
-    Making one imports the modules that the plan names. `kernels` and `references` are other places in which to find
-    a case's functions, for a plan that names no modules.
+    Making one imports the modules that the plan names. `kernel_finder` and `reference_finder` are other places in which
+    to find a case's functions, for a plan that names no modules.
     """
 
     def __init__(
         self,
         options: ReplayOptions,
         monitor: StageMonitor | None = None,
-        kernels: Implementations | None = None,
-        references: Implementations | None = None,
+        kernel_finder: ImplementationFinder | None = None,
+        reference_finder: ImplementationFinder | None = None,
     ) -> None:
         self.options = options
         self.monitor = monitor or NoMonitor()
-        self.kernels = UserModules(options.impl, self.monitor) if options.impl else kernels
-        self.references = (
-            UserModules(options.reference_modules, self.monitor) if options.reference_modules else references
+        self.kernel_finder = (
+            UserModules(options.kernel_modules, self.monitor) if options.kernel_modules else kernel_finder
+        )
+        self.reference_finder = (
+            UserModules(options.reference_modules, self.monitor) if options.reference_modules else reference_finder
         )
 
     def judge(self, case: Case) -> Verdict:
         """Run the case's kernel, and return the verdict on it."""
         try:
-            trial = self.trial(case)
-            verdict = trial.verdict()
-            if verdict.passed and trial.kernel.note:  # such as that other ops stood in for a built-in one
-                verdict.notes.append(trial.kernel.note)
+            trial = self.set_up_trial(case)
+            verdict = trial.run_and_judge()
+            if verdict.passed and trial.kernel.note_on_pass:  # such as that other ops stood in for a built-in one
+                verdict.notes.append(trial.kernel.note_on_pass)
         except (Unsupported, CaseError) as error:
             verdict = self.verdict_on_unjudged(case, error)
         except DeviceFault as fault:
@@ -71,28 +73,32 @@ class Executor:
         if isinstance(error, NoImplementation):
             return Verdict("error" if case.in_suite else "skipped", str(error), cause="not implemented")
         if isinstance(error.__cause__, MemoryError | OSError) and isinstance(error, Unsupported):
-            return Verdict("skipped", str(error), cause="no memory", origin=type(error.__cause__).__name__)
+            return Verdict("skipped", str(error), cause="no memory", crash_or_exception=type(error.__cause__).__name__)
         if isinstance(error, ReferenceRefuses):
             # The reference gave no answer. It may be broken if it is the user's, and raised rather than declined.
-            return Verdict("skipped", str(error), cause="reference" if error.may_be_broken else "", origin=error.origin)
+            return Verdict(
+                "skipped",
+                str(error),
+                cause="reference" if error.may_be_broken else "",
+                crash_or_exception=error.class_and_line,
+            )
         if isinstance(error, Unsupported):
             return Verdict("skipped", str(error))
-        if case.in_suite and self.options.golden:
+        if case.in_suite and self.options.golden_folder:
             return Verdict("error", str(error))  # The golden is missing, was altered or no longer fits.
         return Verdict("skipped", str(error), cause="unreadable")
 
-    def trial(self, case: Case, with_reference: bool = True) -> Trial:
+    def set_up_trial(self, case: Case, with_reference: bool = True) -> Trial:
         """Return a trial of the case, ready to run. Raises `Unsupported` or `CaseError` if there can be none."""
         if case.record.world_size:
             raise Unsupported("a collective case needs its ranks: run it with optrace replay or pytest --optrace-cases")
-        options = self.options.for_record(
-            case.record
-        )  # Where several ranks share a machine, this chooses our own device.
+        # Where several ranks share a machine, this chooses our own device.
+        options = self.options.with_own_device_for(case.record)
         if options.local_rank is not None and options.device:
             # Make that device the current one.
             adapters.collectives(adapters.collective_framework()).select(options.device)
-        if options.golden and case.in_suite:
-            case = with_golden(case, options.golden)
+        if options.golden_folder and case.in_suite:
+            case = with_golden(case, options.golden_folder)
         # If the call touches only some rows of a tensor, and the case does not say which, they are guessed.
         case = _with_frameworks_knowledge(case).with_guessed_rows()
         kernel = self.find_kernel(case)
@@ -104,12 +110,12 @@ class Executor:
         in_double = (
             FunctionReference(builtin, case, options.device, self.monitor) if builtin and not reference else None
         )
-        return Trial(case, kernel, reference, options, self.monitor, reference_in_double=in_double)
+        return Trial(case, kernel, reference, options, self.monitor, float64_only_reference=in_double)
 
     def find_kernel(self, case: Case) -> Implementation:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
-        if self.kernels:
-            return self.kernels.find(case)
+        if self.kernel_finder:
+            return self.kernel_finder.find(case)
         if builtin := find_builtin_on(self.options.device, case.record):
             return builtin
         for tensor in case.record.tensors.values():
@@ -126,13 +132,13 @@ class Executor:
 
     def _choose_reference(self, case: Case, builtin: Implementation | None) -> Implementation | None:
         record = case.record
-        if builtin is None and self.references is None:
+        if builtin is None and self.reference_finder is None:
             return None
-        # `has_float64_reference` says that the user passed `--ref float64`.
-        is_builtin_wanted = builtin is not None and self.options.has_float64_reference
-        if self.references:
+        # `wants_builtins_in_float64` says that the user passed `--ref float64`.
+        is_builtin_wanted = builtin is not None and self.options.wants_builtins_in_float64
+        if self.reference_finder:
             try:
-                return self.references.find(case)
+                return self.reference_finder.find(case)
             except NoImplementation as error:
                 if case.in_suite and not _has_all_values(record) and not is_builtin_wanted:
                     raise NoImplementation(f"in the reference, {error}") from None

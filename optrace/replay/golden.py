@@ -69,18 +69,18 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 
 def _observe_reference(executor: Executor, case: Case) -> ObservedCall:
     reference = FunctionReference(_find_reference(executor, case), case, None, executor.monitor)
-    observation = reference.observe_in_double(None) if reference.is_builtin else reference.observe()
+    observation = reference.run_in_double(None) if reference.is_builtin else reference.run()
     # An overrun is a write outside the call's tensors.
-    if observation.overrun:
-        raise Unsupported(f"the reference {observation.overrun}")
+    if observation.out_of_bounds_write:
+        raise Unsupported(f"the reference {observation.out_of_bounds_write}")
     return observation
 
 
 def _find_reference(executor: Executor, case: Case) -> Implementation:
-    builtin = find_builtin(case.op) if executor.options.has_float64_reference else None
-    if executor.references:
+    builtin = find_builtin(case.op) if executor.options.wants_builtins_in_float64 else None
+    if executor.reference_finder:
         try:
-            return executor.references.find(case)
+            return executor.reference_finder.find(case)
         except NoImplementation:
             if builtin is None:
                 raise
@@ -90,9 +90,11 @@ def _find_reference(executor: Executor, case: Case) -> Implementation:
 
 
 def _outputs_as_declared(observation: ObservedCall, declared: dict[str, Tensor]) -> dict[str, Array]:
-    if len(observation.result) != len(declared):
-        raise Unsupported(f"the reference returned {len(observation.result)} outputs; the case has {len(declared)}")
-    pairs = zip(declared, observation.result.values(), strict=True)
+    if len(observation.returned_values) != len(declared):
+        raise Unsupported(
+            f"the reference returned {len(observation.returned_values)} outputs; the case has {len(declared)}"
+        )
+    pairs = zip(declared, observation.returned_values.values(), strict=True)
     return {name: _convert_to_declared(name, output, declared[name]) for name, output in pairs}
 
 
@@ -102,7 +104,7 @@ def _convert_to_declared(name: str, output: ObservedValue, declared: Tensor) -> 
         raise Unsupported(f"the reference returned {output} for {name}, which is {declared}")
     dtype = output.array.dtype.name
     # An output buffer is filled with a known bit pattern (poison) before the call, to show what was not written.
-    if output.is_argument and has_unmistakable_poison(dtype) and still_poisoned(output.array, dtype).any():
+    if output.is_returned_argument and has_unmistakable_poison(dtype) and still_poisoned(output.array, dtype).any():
         raise Unsupported(f"the reference does not write all of {name}")
     with np.errstate(all="ignore"):
         values = output.array.astype(numpy_dtype(declared.dtype))

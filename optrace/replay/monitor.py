@@ -8,13 +8,14 @@ class ProcessStage(enum.IntEnum):
     """What a process is doing. If it dies, its stage tells whether the kernel or something else is at fault."""
 
     IDLE = 0
-    IMPORTING = enum.auto()  # the user's modules
-    PREPARING = enum.auto()  # optrace's own work, before and after a call
-    RUNNING = enum.auto()  # the kernel
-    RUNNING_ON_GUESSES = enum.auto()  # the kernel, on integer inputs that optrace made up and that may be invalid
+    IMPORTING_USER_MODULES = enum.auto()  # the user's modules
+    OPTRACE_WORK = enum.auto()  # optrace's own work, before and after a call
+    RUNNING_KERNEL = enum.auto()  # the kernel
+    # the kernel, on integer inputs that optrace made up and that may be invalid
+    RUNNING_KERNEL_ON_GUESSED_INTEGERS = enum.auto()
     COMPILING = enum.auto()  # the first call of a compiled kernel
-    BACKWARD = enum.auto()  # the kernel, while it is differentiated
-    REFERENCE = enum.auto()  # running the reference
+    KERNEL_BACKWARD = enum.auto()  # the kernel, while it is differentiated
+    RUNNING_REFERENCE = enum.auto()  # running the reference
     REFERENCE_BACKWARD = enum.auto()  # the reference, while it is differentiated
     REFERENCE_IN_DOUBLE = enum.auto()  # running the reference in double precision, which it may not support
 
@@ -22,10 +23,10 @@ class ProcessStage(enum.IntEnum):
 class StageMonitor(Protocol):
     """The object to which running code reports each stage that it begins."""
 
-    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+    def begin_stage(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         """Report that a stage begins. `time_limit` is the seconds that it may take, in place of the usual timeout."""
 
-    def distrust_process(self) -> None:
+    def report_possible_damage(self) -> None:
         """Report that this process may be damaged, so that later cases should run in a new one."""
 
     def report_device_fault(self, message: str) -> None:
@@ -35,10 +36,10 @@ class StageMonitor(Protocol):
 class NoMonitor:
     """The monitor for kernels that run in the caller's own process, where reports are ignored."""
 
-    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+    def begin_stage(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         pass
 
-    def distrust_process(self) -> None:
+    def report_possible_damage(self) -> None:
         pass
 
     def report_device_fault(self, message: str) -> None:

@@ -1,8 +1,8 @@
 """What a case, and the adapter of its framework, say about the results that an op may rightly give.
 
 A `Record` is the content of a case. An `ObservedCall` holds all that one call returned or changed. Each such value is
-an `ObservedValue`, with a description (`tensor`) and values (`array`). An `OutputPair` pairs one output of the kernel
-(`actual`) with the output that is `expected`. A *scratch* output is a workspace, which is not compared.
+an `ObservedValue`, with a description (`description`) and values (`array`). An `OutputPair` pairs one output of the
+kernel (`actual`) with the output that is `expected`. A *scratch* output is a workspace, which is not compared.
 """
 
 from collections.abc import Iterable
@@ -92,7 +92,7 @@ def in_common_form(record: Record, actual: ObservedCall, expected: ObservedCall)
     For example, a normalisation of bfloat16 also returns its means: as bfloat16 on the CPU, and as float32 on CUDA.
     """
     # This is the adapter that knows how the op differs between devices, if there is one.
-    portable_ops = adapters.portable_ops(record.op) if len(expected.result) > 1 else None
+    portable_ops = adapters.portable_ops(record.op) if len(expected.returned_values) > 1 else None
     if portable_ops is None:
         return actual, expected
     try:
@@ -103,14 +103,14 @@ def in_common_form(record: Record, actual: ObservedCall, expected: ObservedCall)
     freedoms = portable_ops.free_results(record)
     actual_results, expected_results = {}, {}
     for position, (path, actual_output, expected_output) in enumerate(matches):
-        is_scratch = expected_output.tensor is not None and expected_output.tensor.role == "scratch"
+        is_scratch = expected_output.description is not None and expected_output.description.role == "scratch"
         if is_scratch or freedoms.get(position) == "unused":
-            actual_output = expected_output = ObservedValue(text="unused", declared=_SCRATCH)
+            actual_output = expected_output = ObservedValue(printed_form="unused", declared_in_case=_SCRATCH)
         elif freedoms.get(position) == "precision":
             actual_output, expected_output = _in_narrower_dtype(record, actual_output, expected_output)
         actual_results[path] = actual_output
         expected_results[path] = expected_output
-    return replace(actual, result=actual_results), replace(expected, result=expected_results)
+    return replace(actual, returned_values=actual_results), replace(expected, returned_values=expected_results)
 
 
 def _in_narrower_dtype(
@@ -118,16 +118,16 @@ def _in_narrower_dtype(
 ) -> tuple[ObservedValue, ObservedValue]:
     """If one output is float32 and the other has the first input's 16-bit dtype, return both in that dtype."""
     first_input = next(iter(record.tensors.values()), None)
-    dtypes = {output.tensor.dtype for output in (actual, expected) if output.tensor}
+    dtypes = {output.description.dtype for output in (actual, expected) if output.description}
     if first_input is None or first_input.dtype not in _NARROW_FLOATS or dtypes != {"float32", first_input.dtype}:
         return actual, expected
     return _rounded(actual, first_input.dtype), _rounded(expected, first_input.dtype)
 
 
 def _rounded(output: ObservedValue, dtype: str) -> ObservedValue:
-    assert output.tensor
+    assert output.description
     array = None if output.array is None else output.array.astype(numpy_dtype(dtype))
-    return replace(output, tensor=replace_fields(output.tensor, dtype=dtype), array=array)
+    return replace(output, description=replace_fields(output.description, dtype=dtype), array=array)
 
 
 def with_equivalent_answers(record: Record, matches: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:

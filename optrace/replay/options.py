@@ -20,39 +20,40 @@ _EXTRA_SECONDS_TO_IMPORT = 5
 class ReplayOptions:
     """The user's options. A plan travels to worker processes, so it has the names of modules and not the modules."""
 
-    impl: tuple[str, ...] = ()  # the modules with the kernels to judge
-    ref: tuple[str, ...] = ()  # the modules with the references, and perhaps `FLOAT64_REFERENCE`
+    kernel_modules: tuple[str, ...] = ()  # the modules with the kernels to judge
+    reference_names: tuple[str, ...] = ()  # the modules with the references, and perhaps `FLOAT64_REFERENCE`
     device: str | None = None
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)  # thresholds for how close an output must be, by metric
     timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
     import_timeout: float | None = None  # If this is set, it is used as `seconds_to_import`.
-    uses_double: bool = True  # The reference may be run in double precision.
-    maps_errors: bool = False  # A failure then carries a map of where the errors lie.
-    traces_crashes: bool = False  # A crash then carries the kernel's stack, and the last that it printed.
-    golden: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)
-    grad: bool = False  # Every float input must get a gradient, whether or not the recorded call needed one.
+    allows_float64_runs: bool = True  # The reference may be run in double precision.
+    wants_error_maps: bool = False  # A failure then carries a map of where the errors lie.
+    wants_crash_traces: bool = False  # A crash then carries the kernel's stack, and the last that it printed.
+    golden_folder: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)
+    # Every float input must get a gradient, whether or not the recorded call needed one.
+    requires_gradients: bool = False
     backend: str | None = None  # for collectives, in place of the device's usual one
     local_rank: int | None = None  # this process's number among the ranks on its machine
 
     @property
     def reference_modules(self) -> tuple[str, ...]:
-        return tuple(name for name in self.ref if name != FLOAT64_REFERENCE)
+        return tuple(name for name in self.reference_names if name != FLOAT64_REFERENCE)
 
     @property
-    def has_float64_reference(self) -> bool:
-        return FLOAT64_REFERENCE in self.ref
+    def wants_builtins_in_float64(self) -> bool:
+        return FLOAT64_REFERENCE in self.reference_names
 
     @property
     def seconds_to_import(self) -> float:
         """How long the import of a user's module may go without finishing the import of some other module."""
         return self.import_timeout or self.timeout + _EXTRA_SECONDS_TO_IMPORT
 
-    def for_page(self) -> Self:
+    def for_html_report(self) -> Self:
         """Return the plan with which verdicts also carry what the HTML page shows of a failure or a crash."""
-        return replace(self, maps_errors=True, traces_crashes=True)
+        return replace(self, wants_error_maps=True, wants_crash_traces=True)
 
-    def for_record(self, record: Record) -> Self:
+    def with_own_device_for(self, record: Record) -> Self:
         """Return the plan with the device on which this process runs the case.
 
         Where ranks share a machine, each takes its own device, of the kind that was asked for or else recorded.

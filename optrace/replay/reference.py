@@ -11,7 +11,7 @@ from typing import Protocol
 from optrace.metrics.default.nudges import InputNudge
 from optrace.model.errors import MissingDtype, Unsupported
 from optrace.replay.binding.implementation import Implementation, MistypedName
-from optrace.replay.calling.devices import devices_of
+from optrace.replay.calling.devices import accelerators_of
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.prepared_call import PreparedCall
 from optrace.replay.calling.widening import can_widen, widen
@@ -25,7 +25,8 @@ class ReferenceRefuses(Unsupported):
 
     def __init__(self, error: FunctionRaised | Unsupported, is_builtin: bool = False) -> None:
         super().__init__(f"the reference refuses the input: {error}")
-        self.origin = error.origin if isinstance(error, FunctionRaised) else ""  # the exception's class and line
+        # the exception's class and line
+        self.class_and_line = error.class_and_line if isinstance(error, FunctionRaised) else ""
         # A reference of the user's that raises, and does not just decline, may be broken.
         self.may_be_broken = isinstance(error, FunctionRaised) and not is_builtin
 
@@ -41,10 +42,10 @@ class Reference(Protocol):
     def is_builtin(self) -> bool:
         """Whether the answers come from a framework's own op, and not from a function of the user's."""
 
-    def observe(self) -> ObservedCall:
+    def run(self) -> ObservedCall:
         """Return what the reference does with the case's inputs."""
 
-    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         """Return what it does with those inputs in double precision. A nudge changes their values slightly."""
 
 
@@ -61,17 +62,17 @@ class FunctionReference:
     def is_builtin(self) -> bool:
         return self.implementation.is_builtin
 
-    def observe(self) -> ObservedCall:
+    def run(self) -> ObservedCall:
         try:
-            return self._run(self.case, ProcessStage.REFERENCE, self.device)
+            return self._run(self.case, ProcessStage.RUNNING_REFERENCE, self.device)
         except ReferenceRefuses:
             record = self.case.record
-            ran_on_an_accelerator = record.status == "ok" and devices_of(record.tensors.values())
+            ran_on_an_accelerator = record.status == "ok" and accelerators_of(record.tensors.values())
             if self.is_builtin and ran_on_an_accelerator and can_widen(record):  # It has floats narrower than float64.
-                return self.observe_in_double(None)  # The CPU lacks many kernels for float16 and float8.
+                return self.run_in_double(None)  # The CPU lacks many kernels for float16 and float8.
             raise
 
-    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         case_in_double = widen(self.case, nudge)
         try:
             return self._run(case_in_double, ProcessStage.REFERENCE_IN_DOUBLE, self.device)
@@ -86,11 +87,11 @@ class FunctionReference:
         try:
             # This builds the arguments.
             prepared_call = PreparedCall(case, self.implementation, device, self.monitor, is_reference=True)
-            self.monitor.enter(stage)
-            return prepared_call.observe(copy=True)
+            self.monitor.begin_stage(stage)
+            return prepared_call.call_and_observe(copy=True)
         except MistypedName:  # This is a mistake in the user's module, and no refusal of the input.
             raise
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
-            self.monitor.enter(ProcessStage.PREPARING)  # What follows is optrace's own work.
+            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)  # What follows is optrace's own work.

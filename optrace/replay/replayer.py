@@ -1,6 +1,6 @@
 """Getting verdicts on cases of any kind: ordinary cases go to workers, and collective cases to a group of ranks.
 
-A collective case is one that several processes (ranks) run together. A `Launch`
+A collective case is one that several processes (ranks) run together. A `LaunchedProcesses`
 tells this process its place among those that a launcher such as torchrun started.
 """
 
@@ -10,11 +10,11 @@ from itertools import groupby, tee
 from typing import Self
 
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.launch import Launch, SingleProcess
+from optrace.replay.distributed.launch import LaunchedProcesses, SingleProcess
 from optrace.replay.distributed.supervisor import RankSupervisor
 from optrace.replay.executor import Executor
 from optrace.replay.options import ReplayOptions
-from optrace.replay.second_opinion import SecondOpinions
+from optrace.replay.second_opinion import CrashReviewer
 from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
@@ -22,19 +22,22 @@ from optrace.store.case import Case
 class Replayer:
     """Judges cases in child processes, which start when they are first needed and last until it is closed.
 
-    Without `isolates`, ordinary cases run in this process instead, so that a debugger can stop in a kernel.
+    Without `uses_workers`, ordinary cases run in this process instead, so that a debugger can stop in a kernel.
     """
 
     def __init__(
-        self, options: ReplayOptions, workers: int = 1, launch: Launch | None = None, isolates: bool = True
+        self,
+        options: ReplayOptions,
+        workers: int = 1,
+        launch: LaunchedProcesses | None = None,
+        uses_workers: bool = True,
     ) -> None:
         self._options = options
-        self.isolates = isolates
-        self._pool = WorkerPool(
-            options, workers, reports_idle_deaths=True
-        )  # A death between cases is reported on the next one.
+        self.uses_workers = uses_workers
+        # A death between cases is reported on the next one.
+        self._pool = WorkerPool(options, workers, reports_idle_deaths=True)
         # If a case crashed or raised, this runs it again in a new process, to see whether an earlier case was at fault.
-        self._second_opinions = SecondOpinions(options, self._pool)
+        self._second_opinions = CrashReviewer(options, self._pool)
         self._supervisor = RankSupervisor(options, launch or SingleProcess())  # This runs the collective cases.
 
     def __enter__(self) -> Self:
@@ -64,7 +67,7 @@ class Replayer:
         for are_collective, consecutive in groupby(cases, lambda case: case.record.world_size > 0):
             if are_collective:
                 yield from map(self._supervisor.judge, consecutive)
-            elif self.isolates:
+            elif self.uses_workers:
                 to_run, to_review = tee(consecutive)
                 for result in self._pool.run_all(Executor.judge, to_run, case_count):
                     yield self._second_opinions.review(next(to_review), result, revises_earlier)

@@ -3,10 +3,10 @@
 What runs at that moment need not be the cause. An earlier kernel may have corrupted the heap, leaked memory, or left a
 thread behind. So the case is tried again in a new process: alone, and then after the cases that came before it.
 
-*Trouble* is such a death or exception. A verdict's `origin` identifies it, by the exit code or by the exception's class
-and line, and is empty if there was none. A `WorkerDeath` is what the pool returns for a case whose worker died or hung.
-Its `stage` is what the worker was doing then. A *job* is a function that a worker runs on a case, with the `Executor`
-that has imported the user's modules.
+*Trouble* is such a death or exception. A verdict's `crash_or_exception` identifies it, by the exit code or by the
+exception's class and line, and is empty if there was none. A `WorkerDeath` is what the pool returns for a case whose
+worker died or hung. Its `stage` is what the worker was doing then. A *job* is a function that a worker runs on a case,
+with the `Executor` that has imported the user's modules.
 """
 
 import time
@@ -37,7 +37,7 @@ class _JudgedCase(NamedTuple):
     verdict: Verdict
 
 
-class SecondOpinions:
+class CrashReviewer:
     """Reviews the result of each case that `pool` has run, in the order of the cases.
 
     `options` has the user's options.
@@ -57,9 +57,9 @@ class SecondOpinions:
         it, the fault is reported on this case, with the name of the earlier one.
         """
         verdict = _as_verdict(result)
-        if verdict.origin:
+        if verdict.crash_or_exception:
             verdict = self._review_trouble(case, result, revises_earlier)
-        if not verdict.origin and verdict.cause != "overrun":
+        if not verdict.crash_or_exception and verdict.cause != "overrun":
             # A write out of bounds (an overrun) or a crash ends its worker, so such a case cannot harm later ones.
             self._earlier.append(_JudgedCase(case, verdict))
         return verdict
@@ -68,9 +68,9 @@ class SecondOpinions:
         """Return the verdict on a case that met trouble. If other cases ran before it, it is first run again alone."""
         verdict = _as_verdict(result)
         kind = (
-            (case.op, verdict.origin, verdict.status)
+            (case.op, verdict.crash_or_exception, verdict.status)
             if isinstance(result, WorkerDeath)
-            else (verdict.origin, verdict.status)
+            else (verdict.crash_or_exception, verdict.status)
         )
         ran_in_used_worker = bool(self._earlier) or (
             isinstance(result, WorkerDeath) and result.stage is ProcessStage.IDLE
@@ -92,7 +92,7 @@ class SecondOpinions:
             reason = f"{death.describe()} after it returned; the reference, which was running then, is sound without it"
             return _as_failure(death, reason)
         if without_kernel.stage is ProcessStage.REFERENCE_IN_DOUBLE:  # The case can be judged without that run.
-            with WorkerPool(replace(self._options, uses_double=False)) as pool:
+            with WorkerPool(replace(self._options, allows_float64_runs=False)) as pool:
                 return _as_verdict(pool.run(Executor.judge, death.case))
         return death.verdict()
 
@@ -110,7 +110,7 @@ class SecondOpinions:
             return alone if was_idle else _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
 
         earlier_cases = [judged.case for judged in suspects]
-        if self._reproduces(trouble, partial(_run_references, earlier_cases, ProcessStage.REFERENCE), case):
+        if self._reproduces(trouble, partial(_run_references, earlier_cases, ProcessStage.RUNNING_REFERENCE), case):
             alone.notes.append(f"the reference of {suspects[-1].case.op} damages its process, so later cases ran again")
             return alone
         self._traced_troubles.add(trouble)
@@ -159,7 +159,7 @@ def _judge_after(earlier_cases: list[Case], executor: Executor, case: Case) -> V
     for earlier in earlier_cases:
         executor.judge(earlier)
     verdict = executor.judge(case)
-    if not verdict.origin:
+    if not verdict.crash_or_exception:
         time.sleep(_SECONDS_FOR_THREADS)
     return verdict
 
@@ -172,21 +172,21 @@ def _run_references(earlier_cases: list[Case], last_stage: ProcessStage, executo
     verdict = Verdict("ran")
     for each_case in (*earlier_cases, case):
         try:
-            trial = executor.trial(each_case)  # the case with its kernel and its reference; nothing has run yet
+            trial = executor.set_up_trial(each_case)  # the case with its kernel and its reference; nothing has run yet
             reference = trial.reference
             if reference:
-                reference.observe()  # This runs it.
+                reference.run()  # This runs it.
             trial.run_reference_backward(in_double=last_stage is ProcessStage.REFERENCE_IN_DOUBLE)
             verdict = Verdict("ran")
         except (Unsupported, CaseError) as error:
             verdict = executor.verdict_on_unjudged(each_case, error)
             continue
-        reference = reference or trial.reference_in_double  # The second is only for runs in float64.
+        reference = reference or trial.float64_only_reference  # The second is only for runs in float64.
         if reference and last_stage is ProcessStage.REFERENCE_IN_DOUBLE:
             with suppress(Unsupported):
                 # Judging runs it on the inputs as they are, and on several changed (nudged) copies of them.
                 for nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES):
-                    reference.observe_in_double(nudge)
+                    reference.run_in_double(nudge)
     return verdict
 
 
@@ -196,7 +196,11 @@ def _as_verdict(result: Verdict | WorkerDeath) -> Verdict:
 
 def _trouble_in(result: Verdict | WorkerDeath) -> str:
     """Return a text that is equal for the same trouble. All signals count as one, as a bad heap can give any."""
-    return "death" if isinstance(result, WorkerDeath) and result.exit_code is not None else _as_verdict(result).origin
+    return (
+        "death"
+        if isinstance(result, WorkerDeath) and result.exit_code is not None
+        else _as_verdict(result).crash_or_exception
+    )
 
 
 def _describe(result: Verdict | WorkerDeath) -> str:
@@ -206,8 +210,8 @@ def _describe(result: Verdict | WorkerDeath) -> str:
 def _as_failure(result: Verdict | WorkerDeath, reason: str) -> Verdict:
     """Return a verdict that fails a kernel for this trouble, whatever was running when it came."""
     if isinstance(result, WorkerDeath):
-        return replace(replace(result, stage=ProcessStage.RUNNING).verdict(), reason=reason)
-    return Verdict("error", reason, origin=result.origin)
+        return replace(replace(result, stage=ProcessStage.RUNNING_KERNEL).verdict(), reason=reason)
+    return Verdict("error", reason, crash_or_exception=result.crash_or_exception)
 
 
 def _overwrite(verdict: Verdict, failure: Verdict) -> None:
@@ -215,5 +219,5 @@ def _overwrite(verdict: Verdict, failure: Verdict) -> None:
     verdict.status = failure.status
     verdict.reason = failure.reason
     verdict.cause = failure.cause
-    verdict.origin = failure.origin
+    verdict.crash_or_exception = failure.crash_or_exception
     verdict.notes = []

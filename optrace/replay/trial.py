@@ -20,7 +20,7 @@ from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.prepared_call import PreparedCall
 from optrace.replay.case_evidence import CaseEvidence
-from optrace.replay.checking.judging import OTHER_ANSWER
+from optrace.replay.checking.judging import OTHER_ANSWER_NOTE
 from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.values import ArrayJudge
 from optrace.replay.checking.verdict import Verdict
@@ -53,22 +53,23 @@ class Trial:
     monitor: StageMonitor
     time_limit: float | None = None  # seconds for the kernel's call, in place of the plan's timeout
     judge_arrays: ArrayJudge = judge_with_escalation  # compares two arrays, and asks for more evidence if in doubt
-    reference_in_double: Reference | None = None  # gives results in float64 if there is no reference
+    float64_only_reference: Reference | None = None  # gives results in float64 if there is no reference
     checks_gradients: bool = True  # Without this, only the forward pass is judged.
-    gradients_from: GradientReference | None = None  # gives the expected gradients, in place of the reference
+    # gives the expected gradients, in place of the reference
+    substitute_gradient_reference: GradientReference | None = None
     # The lower precisions, such as TF32, in which the launches of the kernel or the reference were seen to compute.
-    launch_dtypes: set[str] = field(default_factory=set)
+    lower_precisions_seen: set[str] = field(default_factory=set)
     _compiled: Function | None = field(default=None, init=False)
 
-    def verdict(self) -> Verdict:
+    def run_and_judge(self) -> Verdict:
         """Run the kernel and judge it. Raises `Unsupported` if the kernel or the reference declines the case."""
         verdict = self._run_and_judge()
         # A built-in op may serve as the reference unasked. That does not count as the `--ref` that the user gave.
-        # `has_float64_reference` says that the user passed `--ref float64`, which does ask for the built-in op.
+        # `wants_builtins_in_float64` says that the user passed `--ref float64`, which does ask for the built-in op.
         is_asked_for = self.reference is not None and (
-            self.options.has_float64_reference or not self.reference.is_builtin
+            self.options.wants_builtins_in_float64 or not self.reference.is_builtin
         )
-        verdict.lacks_reference = bool(self.options.ref) and not is_asked_for
+        verdict.lacks_reference = bool(self.options.reference_names) and not is_asked_for
         return verdict
 
     def _run_and_judge(self) -> Verdict:
@@ -78,35 +79,37 @@ class Trial:
             actual = self._run_kernel(may_be_invalid)
         except FunctionRaised as error:
             return self._verdict_on_exception(error, may_be_invalid)
-        if actual.overrun and may_be_invalid:
-            return Verdict("skipped", f"{actual.overrun} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
-        verdict = self.assess(actual)
+        if actual.out_of_bounds_write and may_be_invalid:
+            return Verdict("skipped", f"{actual.out_of_bounds_write} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
+        verdict = self.judge_observed_call(actual)
         if inputs := self.inputs_to_differentiate():
             return self._with_gradients_judged(verdict, actual, inputs)
         return verdict
 
-    def assess(self, actual: ObservedCall) -> Verdict:
+    def judge_observed_call(self, actual: ObservedCall) -> Verdict:
         """Return the verdict on what one call of the kernel did. Gradients are not judged."""
-        if actual.overrun:
-            return Verdict("fail", actual.overrun, cause="overrun")
+        if actual.out_of_bounds_write:
+            return Verdict("fail", actual.out_of_bounds_write, cause="overrun")
         verdict = self._compare(actual)
         # Only a kernel language, such as Triton, may use a lower precision that the case does not declare.
-        if verdict.cause == "values" and not self.launch_dtypes and adapters.launch_precisions():
+        if verdict.cause == "values" and not self.lower_precisions_seen and adapters.launch_precisions():
             actual = actual.copied()  # The next run may write to the memory of this one's result.
             self._find_launch_dtypes()
-            return self._compare(actual) if self.launch_dtypes else verdict
+            return self._compare(actual) if self.lower_precisions_seen else verdict
         return verdict
 
     def _find_launch_dtypes(self) -> None:
         """Run the kernel and the reference once more, to see in which precisions their launches compute."""
-        with noting_launch_dtypes(self.launch_dtypes), suppress(FunctionRaised, Unsupported):
+        with noting_launch_dtypes(self.lower_precisions_seen), suppress(FunctionRaised, Unsupported):
             if self.reference:
-                self.reference.observe()
+                self.reference.run()
             self._run_kernel(may_be_invalid=False)
 
     def _compare(self, actual: ObservedCall) -> Verdict:
-        # `uses_double` says whether results in float64 may be computed at all.
-        reference_in_double = (self.reference or self.reference_in_double) if self.options.uses_double else None
+        # `allows_float64_runs` says whether results in float64 may be computed at all.
+        reference_in_double = (
+            (self.reference or self.float64_only_reference) if self.options.allows_float64_runs else None
+        )
         # One rank of a collective case cannot run the kernel again, since it would wait for the other ranks for ever.
         run_on_changed_inputs = None if self.case.record.world_size else partial(self._run_kernel, False)
         # The assessment compares the outputs with the expected ones. In doubt it asks for evidence: the reference's
@@ -119,28 +122,34 @@ class Trial:
             evidence=CaseEvidence(self.case, reference_in_double, run_on_changed_inputs),
             judge_arrays=self.judge_arrays,
             run_kernel_again=partial(self._run_kernel, may_be_invalid=False),
-            launch_dtypes=self.launch_dtypes,
+            launch_dtypes=self.lower_precisions_seen,
         )
         return assessment.verdict(actual)
 
     def inputs_to_differentiate(self) -> tuple[str, ...]:
         """Return the inputs whose gradients `verdict` asks the kernel for, if its result is right."""
-        return inputs_needing_gradients(self.case.record, insists=self.options.grad) if self.checks_gradients else ()
+        return (
+            inputs_needing_gradients(self.case.record, insists=self.options.requires_gradients)
+            if self.checks_gradients
+            else ()
+        )
 
     def _with_gradients_judged(self, forward: Verdict, actual: ObservedCall, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on both passes, given the verdict on the forward pass and what that pass did."""
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         is_undecided = forward.status == "ran"
-        if not (forward.passed or (is_undecided and self.options.grad)):
+        if not (forward.passed or (is_undecided and self.options.requires_gradients)):
             return forward
         check = self._gradient_check(actual)
         if is_undecided:
             check.why_incomparable = "the results were not compared"
-        elif OTHER_ANSWER in forward.notes and adapters.is_builtin(self.case.op):  # as with the signs of eigenvectors
+        elif OTHER_ANSWER_NOTE in forward.notes and adapters.is_builtin(
+            self.case.op
+        ):  # as with the signs of eigenvectors
             check.why_incomparable = "the kernel chose another right result than the reference"
-        with noting_launch_dtypes(self.launch_dtypes):
+        with noting_launch_dtypes(self.lower_precisions_seen):
             backward = check.verdict(inputs)
-        if backward.fails() or (forward.passed and not backward.passed):
+        if backward.fails_the_run() or (forward.passed and not backward.passed):
             return replace(backward, is_in_backward=True)
         if forward.passed:
             forward.notes += backward.notes
@@ -151,12 +160,14 @@ class Trial:
         from optrace.replay.gradients.observing import GradientObserver
 
         kernel = GradientObserver(
-            self.kernel, self.options.device, self.monitor, ProcessStage.BACKWARD, self.time_limit
+            self.kernel, self.options.device, self.monitor, ProcessStage.KERNEL_BACKWARD, self.time_limit
         )
         if self.options.compile:
             kernel = replace(kernel, stage=ProcessStage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
         reference = self.gradient_reference()
-        return GradientCheck(self.case, kernel, actual, reference, self.options, self.judge_arrays, self.launch_dtypes)
+        return GradientCheck(
+            self.case, kernel, actual, reference, self.options, self.judge_arrays, self.lower_precisions_seen
+        )
 
     def gradient_reference(self) -> GradientReference | None:
         """Return what the kernel's gradients are compared with, if there is anything.
@@ -167,9 +178,9 @@ class Trial:
         from optrace.replay.gradients.incoming import incoming_layout_of
         from optrace.replay.gradients.reference import FunctionGradients
 
-        if self.gradients_from:
-            return self.gradients_from
-        reference = self.reference or self.reference_in_double
+        if self.substitute_gradient_reference:
+            return self.substitute_gradient_reference
+        reference = self.reference or self.float64_only_reference
         implementation = reference.implementation if reference else None
         if implementation is None and incoming_layout_of(self.case):
             implementation = self.kernel
@@ -177,7 +188,7 @@ class Trial:
             FunctionGradients(implementation, self.case, self.options.device, self.monitor) if implementation else None
         )
 
-    def gradient_request(self) -> GradientRequest | None:
+    def find_gradients_of_kernel(self) -> GradientRequest | None:
         """Run the kernel to find out which gradients it gives. Return a request for those, or None if it gives none."""
         inputs = self.inputs_to_differentiate()
         if not inputs:
@@ -189,10 +200,10 @@ class Trial:
         from optrace.replay.gradients.passes import NoBackwardPass
 
         inputs = self.inputs_to_differentiate()
-        reference, gradient_reference = self.reference or self.reference_in_double, self.gradient_reference()
+        reference, gradient_reference = self.reference or self.float64_only_reference, self.gradient_reference()
         if not (inputs and reference and gradient_reference):
             return
-        request = make_request(self.case, inputs, reference.observe(), clobbered=set())
+        request = make_request(self.case, inputs, reference.run(), clobbered=set())
         with suppress(NoBackwardPass):
             gradient_reference.observe(request)
             if in_double:
@@ -208,7 +219,7 @@ class Trial:
         if not any(map(has_guessed_values, self.case.record.tensors.values())):
             return False
         if self.reference:
-            self.reference.observe()  # This raises if the reference refuses them.
+            self.reference.run()  # This raises if the reference refuses them.
         return self.reference is None
 
     def _run_kernel(self, may_be_invalid: bool, other_values: Case | None = None) -> ObservedCall:
@@ -219,26 +230,29 @@ class Trial:
         function = self.kernel.function
         if self.options.compile:
             function = self._compiled_kernel(prepared_call.frameworks)
-            self.monitor.enter(ProcessStage.COMPILING)
+            self.monitor.begin_stage(ProcessStage.COMPILING)
         elif may_be_invalid:
-            self.monitor.enter(ProcessStage.RUNNING_ON_GUESSES)
+            self.monitor.begin_stage(ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS)
         else:
-            self.monitor.enter(ProcessStage.RUNNING, self.time_limit)
-        actual = prepared_call.observe(function, copy=self.reference is not None)
-        self.monitor.enter(ProcessStage.PREPARING)
+            self.monitor.begin_stage(ProcessStage.RUNNING_KERNEL, self.time_limit)
+        actual = prepared_call.call_and_observe(function, copy=self.reference is not None)
+        self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         return actual
 
     def _verdict_on_exception(self, error: FunctionRaised, may_be_invalid: bool) -> Verdict:
         """Return the verdict on a kernel that raised. It is at fault only if the input is known to be valid."""
         if self.reference:
-            self.reference.observe()  # This raises if the reference refuses the input too.
+            self.reference.run()  # This raises if the reference refuses the input too.
         elif self.case.record.outcome and self.case.record.outcome.raised:
             return Verdict("skipped", f"raised {error}; so did the recorded call")
         if may_be_invalid:
             return Verdict(
-                "skipped", f"raised {error} {ON_GUESSED_INTEGERS}", cause="guessed inputs", origin=error.origin
+                "skipped",
+                f"raised {error} {ON_GUESSED_INTEGERS}",
+                cause="guessed inputs",
+                crash_or_exception=error.class_and_line,
             )
-        return Verdict("error", str(error), origin=error.origin)
+        return Verdict("error", str(error), crash_or_exception=error.class_and_line)
 
 
 def compile_function(function: Function, frameworks: set[str]) -> Function:

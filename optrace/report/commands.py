@@ -10,8 +10,8 @@ from optrace.store.case import Case
 def flags_for_replay(replay_options: ReplayOptions) -> list[str]:
     """Return the command-line options that stand for these options, as a list of words."""
     words = command_line_flags(replay_options)  # These choose the kernel, the reference and the way of judging.
-    if replay_options.golden:
-        words += ["--golden", str(replay_options.golden)]
+    if replay_options.golden_folder:
+        words += ["--golden", str(replay_options.golden_folder)]
     if replay_options.backend:
         words += ["--backend", replay_options.backend]
     if replay_options.timeout != DEFAULT_TIMEOUT:

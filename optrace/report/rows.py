@@ -154,7 +154,7 @@ def _describe_case(case: Case, places: CallPlaces) -> dict[str, str]:
 
 def _describe_verdict(verdict: Verdict) -> dict[str, str]:
     trace = verdict.crash_trace or _NO_TRACE
-    notes = [*verdict.notes, _WEAK_CASE_NOTE] if verdict.weak else verdict.notes
+    notes = [*verdict.notes, _WEAK_CASE_NOTE] if verdict.could_hardly_fail else verdict.notes
     return {
         "status": "unreadable" if verdict.cause == "unreadable" else verdict.status,
         "reason": verdict.reason,

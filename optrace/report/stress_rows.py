@@ -60,7 +60,7 @@ def _replay_for_page(case: Case, fault: Verdict, options: ReplayOptions) -> Verd
         options = replace(
             options, timeout=min(options.timeout, _SECONDS_FOR_A_HANG), import_timeout=options.seconds_to_import
         )
-    with Replayer(options.for_page()) as replayer:
+    with Replayer(options.for_html_report()) as replayer:
         return replayer.judge(case)
 
 

@@ -42,9 +42,8 @@ def check_buildable(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.unsupported:  # This names its kind, such as "a nested tensor".
             raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be rebuilt")
-        needed += (
-            count_stored_elements(tensor, "memory") * tensor.itemsize
-        )  # An element that is broadcast counts only once.
+        # An element that is broadcast counts only once.
+        needed += count_stored_elements(tensor, "memory") * tensor.itemsize
     if needed > _PHYSICAL_MEMORY:
         raise Unsupported(f"the tensors take {needed / 2**30:,.0f} GiB, more than this machine's memory")
 

@@ -23,14 +23,14 @@ _NEGLIGIBLE_SHARE = 0.05
 class CacheUse(NamedTuple):
     """How many bytes a call reads and writes, and whether it runs on the host. Calls on a device are not repeated."""
 
-    size: int
+    bytes_moved: int
     is_on_host: bool
 
     def most_cold_seconds(self, call_seconds: float) -> float:
         """Return the most that cold caches can have added to a call which took this long."""
-        if not self.is_on_host or self.size > _LARGEST_CACHE_BYTES:
+        if not self.is_on_host or self.bytes_moved > _LARGEST_CACHE_BYTES:
             return 0
-        for_data = min(self.size * _MOST_SECONDS_PER_BYTE, call_seconds * _MOST_SHARE_FOR_DATA)
+        for_data = min(self.bytes_moved * _MOST_SECONDS_PER_BYTE, call_seconds * _MOST_SHARE_FOR_DATA)
         for_code = min(_MOST_SECONDS_FOR_CODE, call_seconds * _MOST_SHARE_FOR_CODE)
         return max(for_data, for_code)
 

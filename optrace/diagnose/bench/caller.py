@@ -56,12 +56,12 @@ class CallRequest(NamedTuple):
     repeats: int  # how often to repeat the call afterwards, on the same values
 
 
-class Declarations(NamedTuple):
+class KernelDeclarations(NamedTuple):
     """What a function's `@optrace.implements` asks for."""
 
-    criteria: Criteria  # its own thresholds for errors
-    clobbered: set[str]  # the inputs that it may overwrite
-    framework: str | None  # the framework of its tensors, if that is not the recorded one
+    own_criteria: Criteria  # its own thresholds for errors
+    overwritable_inputs: set[str]  # the inputs that it may overwrite
+    wanted_framework: str | None  # the framework of its tensors, if that is not the recorded one
 
 
 class SavedCall(NamedTuple):
@@ -100,13 +100,13 @@ class Caller:
         """Run the case's kernel, and return a request for the gradients that it gives, or None if it gives none."""
         try:
             # A trial is a case together with its kernel, ready to run.
-            return self._executor.trial(case, with_reference=False).gradient_request()
+            return self._executor.set_up_trial(case, with_reference=False).find_gradients_of_kernel()
         except FunctionRaised as error:
             raise Unsupported(f"on a repeated call: {error}") from error
 
-    def begin_case(self, workload: TimedWork) -> Declarations:
+    def begin_case(self, workload: TimedWork) -> KernelDeclarations:
         """Find the function for a case. Later calls must be of this case, or of it with other values."""
-        case = workload.recorded
+        case = workload.recorded_case
         self._workload = workload
         self._implementation = implementation = self._executor.find_kernel(case)
         self._function: Any = None
@@ -116,13 +116,13 @@ class Caller:
         self._written_inputs = {name for name, tensor in case.record.tensors.items() if tensor.role == "inout"}
         self._written_inputs |= case.record.tensors.keys() & case.record.outputs.keys()
         self._glimpse_seed = random.SystemRandom().getrandbits(32)
-        clobbered = implementation.clobbered_inputs(case.record)
-        return Declarations(implementation.criteria, clobbered, implementation.framework)
+        clobbered = implementation.overwritable_inputs(case.record)
+        return KernelDeclarations(implementation.criteria, clobbered, implementation.wanted_framework)
 
     def make_calls(self, requests: list[CallRequest]) -> FailedCall | None:
         """Make the calls, and stop at the first that raises or writes outside its tensors."""
         for position, request in enumerate(requests):
-            self._monitor.position = position  # If the process dies, this tells the parent in which call.
+            self._monitor.position_in_batch = position  # If the process dies, this tells the parent in which call.
             try:
                 if overrun := self._make_call(request):
                     return FailedCall(position, Verdict("fail", overrun, cause="overrun"))
@@ -141,7 +141,7 @@ class Caller:
         # Noting the precision slows launches down, so that is done only in a case's first call, which warms it up.
         noting = noting_launch_dtypes(self._launch_dtypes) if self._function is None else nullcontext()
         self._enter_call_stage(prepared_call)
-        with noting, prepared_call.running():  # The latter applies the recorded settings, such as autocast.
+        with noting, prepared_call.recorded_context():  # The latter applies the recorded settings, such as autocast.
             results = self._call_between_marks(prepared_call)
             changed, overrun = self._save(prepared_call, results, request)
             is_reusable = not _are_inputs_altered(prepared_call, changed)
@@ -150,7 +150,7 @@ class Caller:
             results.clear()
             self._mark()
             self._repeat(prepared_call, request.repeats if is_reusable else 0)
-        self._monitor.enter(ProcessStage.PREPARING)
+        self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         if is_reusable:
             self._invocation = prepared_call
         return overrun
@@ -160,9 +160,9 @@ class Caller:
         prepared_call = self._invocation
         self._invocation = None
         if prepared_call:
-            output_buffers = [name for name, tensor in prepared_call.tensors.items() if tensor.role == "out"]
-            # `refill` writes new values into the same tensors, and returns False if it cannot.
-            if prepared_call.refill(request.case, [*request.new_inputs, *output_buffers]):
+            output_buffers = [name for name, tensor in prepared_call.descriptions.items() if tensor.role == "out"]
+            # `try_to_overwrite_values` writes new values into the same tensors, and returns False if it cannot.
+            if prepared_call.try_to_overwrite_values(request.case, [*request.new_inputs, *output_buffers]):
                 return prepared_call
         del prepared_call  # The old arguments are freed before the new ones are built.
         device = self._executor.options.device
@@ -178,7 +178,7 @@ class Caller:
             if is_compiling:
                 implementation.function = compile_function(implementation.function, prepared_call.frameworks)
             self._function = self._workload.timed_implementation(implementation, self._executor.options.device).function
-        self._monitor.enter(ProcessStage.COMPILING if is_compiling else self._stage)
+        self._monitor.begin_stage(ProcessStage.COMPILING if is_compiling else self._stage)
 
     def _call_between_marks(self, prepared_call: PreparedCall) -> list[Any]:
         """Make a call between two marks. Return a list that holds the only reference to its result.
@@ -186,12 +186,14 @@ class Caller:
         Work that is queued on a device is waited for, both before the first mark and before the second.
         """
         # By name, `prepared_call.live` has the framework's own tensors, and `prepared_call.tensors` their descriptions.
-        one_tensor_per_device = {prepared_call.tensors[name].device: live for name, live in prepared_call.live.items()}
+        one_tensor_per_device = {
+            prepared_call.descriptions[name].device: live for name, live in prepared_call.live_tensors.items()
+        }
         one_tensor_per_device.pop("cpu", None)
         on_devices = list(one_tensor_per_device.values())
         function, mark = self._function, self._mark
         args, kwargs = prepared_call.args, prepared_call.kwargs
-        _wait_for_devices(prepared_call.live.values())
+        _wait_for_devices(prepared_call.live_tensors.values())
         mark()
         results = [await_if_async(function(*args, **kwargs))]
         _wait_for_devices(results + on_devices)
@@ -217,18 +219,18 @@ class Caller:
         self._mark()
         self._glimpse(prepared_call, results)  # The time of this one shows what a glimpse costs if nothing is pending.
         self._mark()
-        observation = prepared_call.observation_of(results[0], copy=False)
+        observation = prepared_call.observe_finished_call(results[0], copy=False)
         with request.case.errors_as_unreadable(), request.observation_file.open("wb") as file:
             pickle.dump(observation, file, protocol=5)  # This protocol writes an array without copying it.
             pickle.dump(self._glimpse(prepared_call, results) != first_glimpse, file)
             pickle.dump(self._launch_dtypes, file)
-        return list(observation.changed), observation.overrun
+        return list(observation.changed_inputs), observation.out_of_bounds_write
 
     def _glimpse(self, prepared_call: PreparedCall, results: list[Any]) -> list[bytes]:
         """Return a few elements of each tensor that the call returned or should have written."""
         written = [
-            prepared_call.live[name]
-            for name, tensor in prepared_call.tensors.items()
+            prepared_call.live_tensors[name]
+            for name, tensor in prepared_call.descriptions.items()
             if tensor.role == "out" or (name in self._written_inputs and tensor.role != "scratch")
         ]
         return [_read_some_elements(tensor, self._glimpse_seed) for tensor in _tensors_in(results + written)]
@@ -252,18 +254,18 @@ def read_saved_call(path: Path) -> SavedCall:
 
 def _are_inputs_altered(prepared_call: PreparedCall, changed: list[str]) -> bool:
     """Return whether a call overwrote or freed one of its inputs. Output buffers do not count."""
-    for name, tensor in prepared_call.tensors.items():
+    for name, tensor in prepared_call.descriptions.items():
         was_overwritten = tensor.role == "scratch" or (name in changed and tensor.role != "out")
-        # `why_missing` is set if the tensor's values cannot be read. `rows` are the only rows to read, if it is set.
-        after = observe_tensor(prepared_call.live[name], rows=tensor.rows)
-        was_freed = after.why_missing is not None  # as when JAX donates a buffer
+        # `why_no_values` is set if the tensor's values cannot be read. `rows` are the only rows to read, if it is set.
+        after = observe_tensor(prepared_call.live_tensors[name], rows=tensor.rows)
+        was_freed = after.why_no_values is not None  # as when JAX donates a buffer
         if was_overwritten or was_freed:
             return True
     return False
 
 
 def _size_of_arguments(prepared_call: PreparedCall) -> int:
-    return sum(tensor.nbytes for tensor in prepared_call.tensors.values())
+    return sum(tensor.nbytes for tensor in prepared_call.descriptions.values())
 
 
 def _summarise_arguments(prepared_call: PreparedCall) -> object:

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from optrace.diagnose.bench.checking import CallChecker, KernelAtFault
-from optrace.diagnose.bench.drawing import RECORDED, InputVariation
+from optrace.diagnose.bench.drawing import NO_VARIATION, InputVariation
 from optrace.diagnose.bench.measurement import Measurement
 from optrace.diagnose.bench.processes import BenchProcesses, open_processes
 from optrace.diagnose.bench.referee import CaseSetup, Referee
-from optrace.diagnose.bench.results import TimedCase, charged_seconds
-from optrace.diagnose.bench.service import ServiceDied
+from optrace.diagnose.bench.results import TimedCase, kernel_seconds_for_speed_up
+from optrace.diagnose.bench.service import ChildDied
 from optrace.diagnose.bench.timer import CallFailed
 from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.errors import CaseError, Unsupported
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.options import ReplayOptions
-from optrace.replay.second_opinion import SecondOpinions
+from optrace.replay.second_opinion import CrashReviewer
 from optrace.replay.workers.pool import WorkerPool
 from optrace.store.case import Case
 
@@ -36,7 +36,7 @@ def judge_cases(options: ReplayOptions, cases: Sequence[Case]) -> Iterator[Verdi
     # The pool is the worker process in which the cases are judged.
     with WorkerPool(options, reports_idle_deaths=True) as pool:
         # After a crash or an exception, this runs the case again in a new process, since an earlier case may be why.
-        second_opinions = SecondOpinions(options, pool)
+        second_opinions = CrashReviewer(options, pool)
         for case, result in zip(cases, pool.run_all(Executor.judge, cases, len(cases)), strict=True):
             yield second_opinions.review(case, result, revises_earlier=True)
 
@@ -54,7 +54,7 @@ def time_cases(
             # "ran" means that the values could not be checked. An "overrun" is a write outside the kernel's tensors.
             can_run = verdict.status in ("pass", "ran", "fail") and verdict.cause != "overrun"
             timed = _time_case(processes, case, verdict, seconds) if can_run else TimedCase(verdict)
-            timed.calls = call_counts.get(case.id) or 1
+            timed.call_count = call_counts.get(case.id) or 1
             timed.record = case.record
             yield timed
 
@@ -62,20 +62,20 @@ def time_cases(
 def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds: float) -> TimedCase:
     """Time a case. If a timed call goes wrong, return no times, and the verdict on that call unless replay's failed."""
     try:
-        # `set_up` and `ask` run a method in the referee's process. `setup` has the case as it is to be run, and says
-        # what kind of reference it has.
-        setup = processes.referee.set_up(case, partial(Referee.inspect, case=case))
-        has_backward = processes.options.grad and verdict.passed
-        workload = TimedWork(setup.case, processes.kernel.find_gradients(setup.case) if has_backward else None)
+        # `set_up_in_child` and `run_in_child` run a method in the referee's process. `setup` has the case as it is to
+        # be run, and says what kind of reference it has.
+        setup = processes.referee.set_up_in_child(case, partial(Referee.inspect, case=case))
+        has_backward = processes.options.requires_gradients and verdict.passed
+        workload = TimedWork(setup.case, processes.kernel_timer.find_gradients(setup.case) if has_backward else None)
         return _CaseTimer(processes, setup, workload, verdict, seconds).run()
     except KernelAtFault as fault:
-        processes.kernel.restart()
+        processes.kernel_timer.restart()
         new_verdict = fault.verdict
-    except ServiceDied as died:  # A child process crashed or hung.
+    except ChildDied as died:  # A child process crashed or hung.
         new_verdict = died.death.verdict()
     except (Unsupported, CaseError) as error:
         new_verdict = Verdict("skipped", f"it could not be timed: {error}", cause="undecided")
-    return TimedCase(verdict if verdict.fails() else new_verdict.for_case(case))
+    return TimedCase(verdict if verdict.fails_the_run() else new_verdict.for_case(case))
 
 
 @dataclass
@@ -95,18 +95,18 @@ class _CaseTimer:
     @property
     def _could_cheat(self) -> bool:
         """Whether a function of the user's is timed. Unlike a framework's own op, it might skip its work."""
-        return bool(self.processes.options.impl) or self.setup.has_users_reference
+        return bool(self.processes.options.kernel_modules) or self.setup.has_users_reference
 
     def run(self) -> TimedCase:
         referee, case = self.processes.referee, self.setup.case
-        referee.set_up(case, partial(Referee.begin_case, workload=self.workload))
+        referee.set_up_in_child(case, partial(Referee.begin_case, workload=self.workload))
         is_worth_varying = self._could_cheat and self.verdict.status != "fail"
-        variations = referee.ask(case, Referee.list_variations) if is_worth_varying else []
+        variations = referee.run_in_child(case, Referee.list_variations) if is_worth_varying else []
         refusal = "none of its inputs can be given other values"
         for variation in variations:
             try:
                 timed = self._measure(variation)
-            except (Unsupported, ServiceDied) as error:
+            except (Unsupported, ChildDied) as error:
                 refusal = str(error)
                 continue
             if variation != variations[0]:
@@ -116,24 +116,24 @@ class _CaseTimer:
 
     def _measure_on_recorded_values(self, refusal: str) -> TimedCase:
         """Time calls that all have the same values. `refusal` says why no others could be used."""
-        # `RECORDED` is the variation in which no input varies.
-        timed = self._measure(RECORDED)
+        # `NO_VARIATION` is the variation in which no input varies.
+        timed = self._measure(NO_VARIATION)
         # Without inputs, a result is a constant, which a kernel may rightly keep.
         tensors = self.setup.case.record.tensors.values()
         # A call does not read a tensor whose role is "out" or "scratch".
         has_inputs = any(tensor.count and tensor.role not in ("out", "scratch") for tensor in tensors)
         if has_inputs and self._judges_calls:
-            timed.is_verified = False
+            timed.were_timed_calls_right = False
             self.verdict.notes.append(f"{refusal}, so every call had the recorded ones, which earns no speed-up")
         return timed
 
     def _measure(self, variation: InputVariation) -> TimedCase:
         """Time the case with one variation. Raises `Unsupported` if the kernel or the reference refuses its values."""
-        kernel, reference = self.processes.kernel, self.processes.reference
+        kernel, reference = self.processes.kernel_timer, self.processes.reference_timer
         declarations = kernel.begin_case(self.workload)  # what the kernel's `@optrace.implements` asks for
         times_reference = self.setup.has_users_reference
         has_other_framework = (
-            times_reference and reference.begin_case(self.workload).framework != declarations.framework
+            times_reference and reference.begin_case(self.workload).wanted_framework != declarations.wanted_framework
         )
         checker = CallChecker(
             self.processes, self.workload, declarations, variation, self.setup.has_reference, has_other_framework
@@ -145,7 +145,7 @@ class _CaseTimer:
                 raise checker.explain_failure(failure) from failure
             kernel.restart()  # An earlier case may have damaged the process.
             return self._measure(variation)
-        timed = TimedCase(self.verdict, *timings, is_verified=not checker.needs_own_criteria)
+        timed = TimedCase(self.verdict, *timings, were_timed_calls_right=not checker.needs_own_criteria)
         if self._judges_calls:
             self.verdict.notes += _notes_on(timed, checker)
         return timed
@@ -154,14 +154,19 @@ class _CaseTimer:
 def _notes_on(timed: TimedCase, checker: CallChecker) -> Iterator[str]:
     """Yield what the user should know of the timed calls of a kernel that passed.
 
-    `checker` has judged those calls. `charged_seconds` is the kernel's time from which the speed-up is computed.
+    `checker` has judged those calls. `kernel_seconds_for_speed_up` is the kernel's time from which the speed-up is
+    computed.
     """
-    if checker.variation != RECORDED and not checker.has_reference:
+    if checker.variation != NO_VARIATION and not checker.has_reference:
         yield "its timed calls had other values than the recorded ones, and were not judged; pass --ref"
     # Criteria are thresholds for errors. A kernel may declare its own.
     if checker.needs_own_criteria:
         yield "it passes only by its own criteria, which earns no speed-up; accept them with --criteria"
     if checker.wrong_calls:
         yield "a few of its timed calls differed from the reference, and their times were left out; try optrace stress"
-    if timed.kernel and timed.reference and charged_seconds(timed.kernel, timed.reference) != timed.kernel.median:
+    if (
+        timed.kernel_timing
+        and timed.reference_timing
+        and kernel_seconds_for_speed_up(timed.kernel_timing, timed.reference_timing) != timed.kernel_timing.median
+    ):
         yield "it does much of its work in a few slow calls, or between calls, so its speed-up comes from its mean time"

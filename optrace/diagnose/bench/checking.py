@@ -3,15 +3,15 @@
 Timed calls have other values than the recorded ones, and an `InputVariation` says which inputs differ. So the values
 may be at fault, and not the kernel. To find out, the call is made again *alone*: as the first call of a new process.
 The *referee* is the process that runs the reference and judges results. A `DrawnCall` is a case with the values for one
-call, and has `files` only if those differ from the recorded ones. A `TimedWork` is the recorded case, and says whether
-a call includes the backward pass.
+call, and has `fresh_value_files` only if those differ from the recorded ones. A `TimedWork` is the recorded case, and
+says whether a call includes the backward pass.
 """
 
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
-from optrace.diagnose.bench.caller import Declarations
+from optrace.diagnose.bench.caller import KernelDeclarations
 from optrace.diagnose.bench.drawing import DrawnCall, InputVariation
 from optrace.diagnose.bench.processes import BenchProcesses, make_kernel_timer
 from optrace.diagnose.bench.referee import Referee
@@ -32,20 +32,20 @@ class KernelAtFault(Exception):
 
     def __init__(self, verdict: Verdict, context: str) -> None:
         super().__init__(context)
-        self.verdict = replace(verdict, reason=f"{verdict.reason}; {context}", origin="")
+        self.verdict = replace(verdict, reason=f"{verdict.reason}; {context}", crash_or_exception="")
 
 
 @dataclass
 class CallChecker:
     """Checks the timed calls of one case. Its methods raise `Unsupported` if the variation's values do not suit it.
 
-    In `processes`, `kernel` makes the timed calls, several in a row, which is a *round*. `referee.ask` runs a method in
-    the referee's process.
+    In `processes`, `kernel_timer` makes the timed calls, several in a row, which is a *round*. `referee.ask` runs a
+    method in the referee's process.
     """
 
     processes: BenchProcesses
     workload: TimedWork
-    declarations: Declarations  # what the kernel's `@optrace.implements` asks for
+    declarations: KernelDeclarations  # what the kernel's `@optrace.implements` asks for
     variation: InputVariation
     has_reference: bool
     has_other_framework: bool  # The kernel and the reference take tensors of different frameworks.
@@ -53,25 +53,29 @@ class CallChecker:
     wrong_calls: int = 0
     needs_own_criteria: bool = False  # A call passed only by the thresholds that the kernel declares for itself.
 
-    def check_values(self, call: DrawnCall) -> None:
+    def raise_if_reference_refuses(self, call: DrawnCall) -> None:
         """Check that the reference accepts a call's values."""
         question = partial(Referee.is_valid, call=call)
-        if self.has_reference and call.files and not self.processes.referee.ask(call.case, question):
+        if (
+            self.has_reference
+            and call.fresh_value_files
+            and not self.processes.referee.run_in_child(call.case, question)
+        ):
             raise Unsupported("the reference refuses other values")
 
-    def check_result(self, call: DrawnCall, position: int) -> bool:
+    def judge_call_of_round(self, call: DrawnCall, position: int) -> bool:
         """Return whether the kernel's call at this position of its last round was right. May raise `KernelAtFault`."""
-        verdict = self._judge(self.processes.kernel, call, position)
+        verdict = self._judge(self.processes.kernel_timer, call, position)
         if verdict is None:
             self.right_calls += 1
             return True
         # Other values are no excuse for a result that was not written, or was not finished when the call returned.
-        if not call.files or verdict.cause == "unwritten":
+        if not call.fresh_value_files or verdict.cause == "unwritten":
             raise KernelAtFault(verdict, "that was a timed call")
-        self.check_values(call)
+        self.raise_if_reference_refuses(call)
         if not self.wrong_calls and self._run_alone(call) is None:
             raise KernelAtFault(verdict, f"that was a timed call: {_RIGHT_ALONE}")
-        if self.variation.has_integers:  # Integer inputs were varied too, and the caller can try without that.
+        if self.variation.varies_integers_too:  # Integer inputs were varied too, and the caller can try without that.
             raise Unsupported("the kernel relies on the order of its integers")
         self.wrong_calls += 1
         is_too_often = self.wrong_calls > _MOST_WRONG_SHARE * (self.wrong_calls + self.right_calls)
@@ -81,13 +85,13 @@ class CallChecker:
 
     def explain_failure(self, failure: CallFailed) -> KernelAtFault | Unsupported:
         """Return the error to raise for a call that raised, crashed or wrote outside its tensors."""
-        if not failure.call.files:
+        if not failure.call.fresh_value_files:
             return KernelAtFault(failure.verdict, "that was a timed call")
-        self.check_values(failure.call)
+        self.raise_if_reference_refuses(failure.call)
         alone = self._run_alone(failure.call)
         if alone is None:
             return KernelAtFault(failure.verdict, f"that was a timed call: {_RIGHT_ALONE}")
-        if alone.status in ("error", "skipped") or self.variation.has_integers or not self.has_reference:
+        if alone.status in ("error", "skipped") or self.variation.varies_integers_too or not self.has_reference:
             return Unsupported("the kernel refuses other values")
         return KernelAtFault(alone, "that was a timed call, with other values than the recorded ones")
 
@@ -105,7 +109,7 @@ class CallChecker:
         """Return the verdict on a call if it was not right, and else None."""
         file = timer.observation_file(position)
         question = partial(Referee.judge, call=call, observation_file=file, declarations=self.declarations)
-        verdict, needs_own_criteria = self.processes.referee.ask(call.case, question)
+        verdict, needs_own_criteria = self.processes.referee.run_in_child(call.case, question)
         self.needs_own_criteria |= needs_own_criteria
         # "undecided" means that the results are right, but the case does not say whether an input should change.
         # That is no fault here, since the kernel has already passed on the recorded values.

@@ -26,28 +26,33 @@ _MOST_LONE_INPUTS = 4  # how many inputs are tried as the only one that varies
 
 
 class InputVariation(NamedTuple):
-    """Which inputs get fresh values. With `is_gentle`, each is only multiplied by one factor."""
+    """Which inputs get fresh values. With `only_scales`, each is only multiplied by one factor."""
 
-    names: tuple[str, ...] = ()
-    is_gentle: bool = False
-    has_integers: bool = False  # Both integer and float inputs vary, so varying only the floats can be tried next.
+    varied_inputs: tuple[str, ...] = ()
+    only_scales: bool = False
+    # Both integer and float inputs vary, so varying only the floats can be tried next.
+    varies_integers_too: bool = False
 
     def __str__(self) -> str:
-        names = ", ".join(self.names)
-        return f"{names} only scaled" if self.is_gentle else f"other values only in {names}"
+        names = ", ".join(self.varied_inputs)
+        return f"{names} only scaled" if self.only_scales else f"other values only in {names}"
 
 
-RECORDED = InputVariation()  # No input varies.
+NO_VARIATION = InputVariation()  # No input varies.
 
 
 class DrawnCall(NamedTuple):
     """A case with the values for one call. `files` has the fresh ones by input, and the others are as recorded."""
 
     case: Case
-    files: Mapping[str, Path]
+    fresh_value_files: Mapping[str, Path]
 
     def inputs_that_differ_from(self, other: Self) -> list[str]:
-        return [name for name in self.case.record.tensors if self.files.get(name) != other.files.get(name)]
+        return [
+            name
+            for name in self.case.record.tensors
+            if self.fresh_value_files.get(name) != other.fresh_value_files.get(name)
+        ]
 
 
 @dataclass(frozen=True)
@@ -100,23 +105,23 @@ class CallDrawer:
         names, floats = tuple(self._fresh.changing_inputs), tuple(self._fresh.changing_float_inputs)
         largest_first = sorted(floats or names, key=lambda name: -self._case.record.tensors[name].count)
         variations = [
-            InputVariation(names, has_integers=bool(floats) and names != floats),
+            InputVariation(names, varies_integers_too=bool(floats) and names != floats),
             InputVariation(floats),
-            InputVariation(floats, is_gentle=True),
+            InputVariation(floats, only_scales=True),
             *(InputVariation((name,)) for name in largest_first[:_MOST_LONE_INPUTS]),
         ]
-        return list(dict.fromkeys(variation for variation in variations if variation.names))
+        return list(dict.fromkeys(variation for variation in variations if variation.varied_inputs))
 
     def draw_round(self, variation: InputVariation, call_count: int) -> list[DrawnCall]:
         """Return calls with values that nobody can predict. The files of the round before are deleted."""
         for old_file in self._folder.iterdir():
             old_file.unlink()
-        if not variation.names:
+        if not variation.varied_inputs:
             return [DrawnCall(self._case, {})] * call_count
         shared = {name: self._draw_file(name, variation) for name in weights_among(self._case, variation)}
         calls = []
         for _ in range(call_count):
-            files = {name: shared.get(name) or self._draw_file(name, variation) for name in variation.names}
+            files = {name: shared.get(name) or self._draw_file(name, variation) for name in variation.varied_inputs}
             calls.append(DrawnCall(without_values(self._case, files), files))
         return calls
 
@@ -124,7 +129,7 @@ class CallDrawer:
         tensor = self._case.record.tensors[name]
         path = self._folder / secrets.token_hex()
         with self._case.errors_as_unreadable():
-            values = self._fresh.draw(name, secrets.randbits(64), variation.is_gentle)
+            values = self._fresh.draw(name, secrets.randbits(64), variation.only_scales)
             path.write_bytes(pack_elements(values, tensor, most_compact_order(tensor)).data)
         return path
 
@@ -135,6 +140,6 @@ def weights_among(case: Case, variation: InputVariation) -> list[str]:
     A program passes the same weights again and again, so a kernel may rightly keep them in a packed form.
     """
     tensors = case.record.tensors
-    floats = [name for name in variation.names if DTYPES[tensors[name].dtype].is_float_or_complex]
+    floats = [name for name in variation.varied_inputs if DTYPES[tensors[name].dtype].is_float_or_complex]
     weights = [name for name in floats if "parameter" in tensors[name].traits and name not in case.record.outputs]
     return weights if weights != floats else []

@@ -4,9 +4,9 @@ A *round* is several calls in a row, each with its own values. The kernel makes 
 chosen at random and judged, and the reference makes a round of those. Only such calls are *samples*, of which the
 median is taken. The kernel cannot know which they will be, and no wrong call counts.
 
-An `InputVariation` says which inputs get other values than the recorded ones; with `RECORDED`, none does. *Weights* are
-a model's parameters, which change only once a round. The *referee* is the process that draws values and judges results.
-A `DrawnCall` is a case with the values for one call, and a `Timing` has a median and a mean time.
+An `InputVariation` says which inputs get other values than the recorded ones; with `NO_VARIATION`, none does. *Weights*
+are a model's parameters, which change only once a round. The *referee* is the process that draws values and judges
+results. A `DrawnCall` is a case with the values for one call, and a `Timing` has a median and a mean time.
 """
 
 import random
@@ -15,11 +15,11 @@ from time import perf_counter
 
 from optrace.diagnose.bench.caches import CacheUse
 from optrace.diagnose.bench.checking import CallChecker
-from optrace.diagnose.bench.drawing import RECORDED, DrawnCall, InputVariation, weights_among
+from optrace.diagnose.bench.drawing import NO_VARIATION, DrawnCall, InputVariation, weights_among
 from optrace.diagnose.bench.referee import Referee
-from optrace.diagnose.bench.results import Timing, bytes_moved, charged_seconds
+from optrace.diagnose.bench.results import Timing, bytes_moved, kernel_seconds_for_speed_up
 from optrace.diagnose.bench.tally import OTHER_FRAMEWORK_LIMIT, SAME_FRAMEWORK_LIMIT, RoundTally, hidden_seconds
-from optrace.diagnose.bench.timer import CallFailed, Round
+from optrace.diagnose.bench.timer import CallFailed, RoundTimes
 from optrace.model.errors import Unsupported
 
 _WARM_UP_CALLS = 3
@@ -46,19 +46,21 @@ _FEWEST_ROUNDS_IF_UNEVEN = 4
 class Measurement:
     """The timing of one case, with one choice of the inputs that vary. `checker` holds the case and the processes.
 
-    The checker also judges calls: `check_values` raises if the reference refuses a call's values. `check_result` raises
-    `KernelAtFault` if the kernel is surely wrong. It returns False for a rare wrong call on newly drawn values, which
-    may not suit the op, and such a call gives no sample. Without `judges_calls`, the kernel is only timed.
+    The checker also judges calls: `raise_if_reference_refuses` raises if the reference refuses a call's values.
+    `judge_call_of_round` raises `KernelAtFault` if the kernel is surely wrong. It returns False for a rare wrong call
+    on newly drawn values, which may not suit the op, and such a call gives no sample. Without `judges_calls`, the
+    kernel is only timed.
     """
 
     def __init__(self, checker: CallChecker, judges_calls: bool, times_reference: bool) -> None:
         self._checker = checker
         self._processes = checker.processes
-        self._judges_calls = judges_calls and (checker.has_reference or checker.variation == RECORDED)
-        # The workload is the `recorded` case, and the `gradients` to compute if the backward pass is timed too.
-        self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradients
+        self._judges_calls = judges_calls and (checker.has_reference or checker.variation == NO_VARIATION)
+        # The workload is the `recorded_case` case, and the `gradient_request` to compute if the backward pass is timed
+        # too.
+        self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradient_request
         self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
-        record = checker.workload.recorded.record
+        record = checker.workload.recorded_case.record
         devices = {checker.processes.options.device or tensor.device for _, tensor in record.all_tensors}
         # This decides whether each call is also repeated on the same values, to learn its time with warm caches.
         self._cache_use = CacheUse(bytes_moved(record), is_on_host=devices <= {"cpu"})
@@ -87,16 +89,16 @@ class Measurement:
     def _warm_up(self) -> float:
         """Let compiling and autotuning happen, and return the time of the kernel's quickest call."""
         (call,) = self._draw_round(self._checker.variation, 1)
-        self._checker.check_values(call)
-        warm_up = self._processes.kernel.run_round([call] * _WARM_UP_CALLS, keeps_results=False)
+        self._checker.raise_if_reference_refuses(call)
+        warm_up = self._processes.kernel_timer.run_round([call] * _WARM_UP_CALLS, keeps_results=False)
         if self._reference:
-            reference_seconds = min(self._run_reference([call] * _WARM_UP_CALLS).calls)
+            reference_seconds = min(self._run_reference([call] * _WARM_UP_CALLS).call_seconds)
             self._repeats_reference = self._cache_use.is_worth_repeating(reference_seconds)
-        self._repeats_kernel = self._cache_use.is_worth_repeating(min(warm_up.calls))
-        return min(warm_up.calls)
+        self._repeats_kernel = self._cache_use.is_worth_repeating(min(warm_up.call_seconds))
+        return min(warm_up.call_seconds)
 
     def _calls_in_a_round(self, call_seconds: float) -> int:
-        call_bytes = max(1, self._cache_use.size)
+        call_bytes = max(1, self._cache_use.bytes_moved)
         affordable = min(_MOST_BYTES_IN_ROUND // call_bytes, int(_MOST_SECONDS_IN_ROUND / call_seconds))
         fewest = _FEWEST_CALLS_WITH_WEIGHTS if self._has_weights else 1
         return max(fewest, min(affordable, _MOST_CALLS_IN_ROUND))
@@ -116,23 +118,27 @@ class Measurement:
         """Return whether the kernel's median seems to hide work, and it is too early to be sure."""
         kernel, reference = self._timings(skips_slowest_call=False)
         # The kernel is charged its mean time, and not its median, if the mean is much larger.
-        if reference is None or not self._judges_calls or charged_seconds(kernel, reference) == kernel.median:
+        if (
+            reference is None
+            or not self._judges_calls
+            or kernel_seconds_for_speed_up(kernel, reference) == kernel.median
+        ):
             return False
         return len(self._kernel.rounds) < _FEWEST_ROUNDS_IF_UNEVEN or self._needs_samples(0)
 
     def _run_round(self, call_count: int) -> None:
         calls = self._draw_round(self._checker.variation, call_count)
-        times = self._processes.kernel.run_round(calls, self._judges_calls, self._repeats_kernel)
+        times = self._processes.kernel_timer.run_round(calls, self._judges_calls, self._repeats_kernel)
         positions = self._take_samples(calls, times)
         self._kernel.rounds.append(times)
         if self._reference and positions:
             warming_calls = calls[:1] if len(calls) > 1 else []
             reference_times = self._run_reference(warming_calls + [calls[position] for position in positions])
             self._reference.rounds.append(reference_times)
-            for position in range(len(warming_calls), len(reference_times.calls)):
+            for position in range(len(warming_calls), len(reference_times.call_seconds)):
                 self._reference.add_sample(reference_times, position)
 
-    def _take_samples(self, calls: list[DrawnCall], times: Round) -> list[int]:
+    def _take_samples(self, calls: list[DrawnCall], times: RoundTimes) -> list[int]:
         """Add calls of the round to the kernel's samples while there is time, and return their positions.
 
         `times.calls` has the seconds that each of the calls took.
@@ -147,28 +153,29 @@ class Measurement:
             if not self._needs_samples(fewest):
                 break
             unjudged.remove(position)
-            if not self._judges_calls or self._checker.check_result(calls[position], position):
+            if not self._judges_calls or self._checker.judge_call_of_round(calls[position], position):
                 self._kernel.add_sample(times, position)
                 taken.append(position)
-        quickest = times.calls.index(min(times.calls))  # If any call skipped its work, this one probably did.
+        # If any call skipped its work, this one probably did.
+        quickest = times.call_seconds.index(min(times.call_seconds))
         if self._judges_calls and quickest in unjudged:
-            self._checker.check_result(calls[quickest], quickest)
+            self._checker.judge_call_of_round(calls[quickest], quickest)
         return taken
 
     def _check_recorded_call(self) -> None:
         """Judge one more call, on the recorded values. Without a reference, only this can show a stale result."""
-        (call,) = self._draw_round(RECORDED, 1)
-        self._processes.kernel.run_round([call], keeps_results=True)
-        self._checker.check_result(call, 0)
+        (call,) = self._draw_round(NO_VARIATION, 1)
+        self._processes.kernel_timer.run_round([call], keeps_results=True)
+        self._checker.judge_call_of_round(call, 0)
 
     def _draw_round(self, variation: InputVariation, call_count: int) -> list[DrawnCall]:
         question = partial(Referee.draw_round, variation=variation, call_count=call_count)
-        return self._processes.referee.ask(self._checker.workload.recorded, question)
+        return self._processes.referee.run_in_child(self._checker.workload.recorded_case, question)
 
-    def _run_reference(self, calls: list[DrawnCall]) -> Round:
+    def _run_reference(self, calls: list[DrawnCall]) -> RoundTimes:
         try:
             # Its results are saved though nobody reads them, so that it finds the caches as the kernel does.
-            return self._processes.reference.run_round(calls, self._judges_calls, self._repeats_reference)
+            return self._processes.reference_timer.run_round(calls, self._judges_calls, self._repeats_reference)
         except CallFailed as failure:
             raise Unsupported(f"the reference refuses the input: {failure}") from failure
 

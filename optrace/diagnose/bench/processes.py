@@ -1,9 +1,9 @@
 """The three processes that time cases: one for kernels, one for references, and the referee's.
 
 The *referee* draws the values of timed calls, and judges their results. A `Timer` times the calls that its process
-makes. A `Service` is a child process that holds one object, and runs its methods on request.
+makes. An `ObjectInChild` is a child process that holds one object, and runs its methods on request.
 
-Its `impl` names the modules of the kernels, and its `ref` those of the references.
+Its `kernel_modules` names the modules of the kernels, and its `reference_names` those of the references.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import NamedTuple
 
 from optrace.diagnose.bench.referee import Referee
-from optrace.diagnose.bench.service import Service
+from optrace.diagnose.bench.service import ObjectInChild
 from optrace.diagnose.bench.timer import Timer
 from optrace.replay.monitor import ProcessStage
 from optrace.replay.options import ReplayOptions
@@ -26,24 +26,27 @@ class BenchProcesses(NamedTuple):
 
     options: ReplayOptions
     folder: Path
-    kernel: Timer
-    reference: Timer
-    referee: Service[Referee]
+    kernel_timer: Timer
+    reference_timer: Timer
+    referee: ObjectInChild[Referee]
 
 
 @contextmanager
 def open_processes(options: ReplayOptions) -> Iterator[BenchProcesses]:
     """Give the processes for the `with` block. Afterwards they are ended, and their files are deleted."""
-    # A timer calls the functions in `impl`. Its `ProcessStage` says whether a crash is a kernel's or a reference's.
-    references_as_kernels = replace(options, impl=options.reference_modules, ref=(), compile=False)
+    # A timer calls the functions in `kernel_modules`. Its `ProcessStage` says whether a crash is a kernel's or a
+    # reference's.
+    references_as_kernels = replace(
+        options, kernel_modules=options.reference_modules, reference_names=(), compile=False
+    )
     with TemporaryDirectory(prefix="optrace-bench-") as folder_name, ExitStack() as stack:
         folder = Path(folder_name)
         kernel = stack.enter_context(closing(make_kernel_timer(options, folder)))
-        reference = stack.enter_context(closing(Timer(references_as_kernels, ProcessStage.REFERENCE, folder)))
-        referee = stack.enter_context(closing(Service(partial(Referee, Path(mkdtemp(dir=folder))), options)))
+        reference = stack.enter_context(closing(Timer(references_as_kernels, ProcessStage.RUNNING_REFERENCE, folder)))
+        referee = stack.enter_context(closing(ObjectInChild(partial(Referee, Path(mkdtemp(dir=folder))), options)))
         yield BenchProcesses(options, folder, kernel, reference, referee)
 
 
 def make_kernel_timer(options: ReplayOptions, folder: Path) -> Timer:
     """Return a timer whose process imports the kernels' modules, and none of the references'."""
-    return Timer(replace(options, ref=()), ProcessStage.RUNNING, folder)
+    return Timer(replace(options, reference_names=()), ProcessStage.RUNNING_KERNEL, folder)

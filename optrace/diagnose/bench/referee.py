@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from optrace.diagnose.bench.caller import Declarations, read_saved_call
+from optrace.diagnose.bench.caller import KernelDeclarations, read_saved_call
 from optrace.diagnose.bench.drawing import CallDrawer, DrawnCall, InputVariation, without_values
 from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.errors import CaseError, Unsupported
@@ -48,7 +48,7 @@ class _AbsentKernel(Implementation):
         super().__init__(_refuse_call)
         self.clobbered: set[str] = set()
 
-    def clobbered_inputs(self, record: Record) -> set[str]:
+    def overwritable_inputs(self, record: Record) -> set[str]:
         return self.clobbered
 
     def find(self, case: Case) -> Implementation:
@@ -71,13 +71,13 @@ class Referee:
         self._folder = folder
         self._kernel = _AbsentKernel()
         # The executor imports the references' modules, and makes the trial of each case.
-        self._executor = Executor(replace(options, impl=()), monitor, kernels=self._kernel)
+        self._executor = Executor(replace(options, kernel_modules=()), monitor, kernel_finder=self._kernel)
 
     def inspect(self, case: Case) -> CaseSetup:
         """Return the case as it is to be run, and what kind of reference it has."""
-        case = self._executor.trial(case).case
+        case = self._executor.set_up_trial(case).case
         # With the recorded outputs removed, the trial has a reference only if some function can compute them.
-        reference = self._executor.trial(without_values(case, {})).reference
+        reference = self._executor.set_up_trial(without_values(case, {})).reference
         return CaseSetup(case, reference is not None, reference is not None and not reference.is_builtin)
 
     def begin_case(self, workload: TimedWork) -> None:
@@ -101,7 +101,7 @@ class Referee:
         except (Unsupported, CaseError):
             return False
 
-    def judge(self, call: DrawnCall, observation_file: Path, declarations: Declarations) -> Judgement:
+    def judge(self, call: DrawnCall, observation_file: Path, declarations: KernelDeclarations) -> Judgement:
         """Judge what the kernel did in a timed call. Raises `Unsupported` if the reference refuses its values.
 
         The file has the *observation*: all that the call returned or changed. `declarations` has what the kernel's
@@ -111,31 +111,31 @@ class Referee:
         observation, was_unfinished, launch_dtypes = read_saved_call(observation_file)
         if was_unfinished:
             return Judgement(Verdict("fail", "its result was not finished when the call returned", cause="unwritten"))
-        self._kernel.clobbered = declarations.clobbered
+        self._kernel.clobbered = declarations.overwritable_inputs
         trial = self._trial(call.case)
-        trial.launch_dtypes = launch_dtypes  # such as TF32, which the kernel's process has seen it use
-        verdict = trial.assess(observation)
-        if verdict.cause == "values" and declarations.criteria and not trial.options.criteria:
-            trial.options = replace(trial.options, criteria=declarations.criteria)
-            return Judgement(trial.assess(observation), needs_own_criteria=True)
+        trial.lower_precisions_seen = launch_dtypes  # such as TF32, which the kernel's process has seen it use
+        verdict = trial.judge_observed_call(observation)
+        if verdict.cause == "values" and declarations.own_criteria and not trial.options.criteria:
+            trial.options = replace(trial.options, criteria=declarations.own_criteria)
+            return Judgement(trial.judge_observed_call(observation), needs_own_criteria=True)
         return Judgement(verdict)
 
     def _gives_nan(self, case: Case) -> bool:
         reference = self._trial(case).reference
         assert reference
-        observation = reference.observe()
+        observation = reference.run()
         # These are the tensors that the reference returned, wrote in place, or put into its arguments.
-        outputs = (observation.result | observation.changed | observation.stored).values()
+        outputs = (observation.returned_values | observation.changed_inputs | observation.stored_in_arguments).values()
         return any(output.array is not None and np.isnan(output.array).any() for output in outputs)
 
     def _trial(self, case: Case) -> Trial:
         """Return the trial of a timed call. If it includes the backward pass, so does the reference's call."""
-        if self._workload.gradients is None:
-            return self._executor.trial(case)
-        trial = self._executor.trial(without_values(self._workload.recorded, {}))
+        if self._workload.gradient_request is None:
+            return self._executor.set_up_trial(case)
+        trial = self._executor.set_up_trial(without_values(self._workload.recorded_case, {}))
         reference = None
         if trial.reference and trial.reference.implementation:
             device = "cpu" if trial.reference.is_builtin else trial.options.device
             both_passes = self._workload.timed_implementation(trial.reference.implementation, device)
             reference = FunctionReference(both_passes, case, device, trial.monitor)
-        return replace(trial, case=case, reference=reference, reference_in_double=None)
+        return replace(trial, case=case, reference=reference, float64_only_reference=None)

@@ -18,13 +18,13 @@ _MOST_MEAN_EXCESS_SECONDS = 100e-6
 class Timing(NamedTuple):
     """The seconds that one call takes.
 
-    `spread` is the distance between the quartiles. `mean` also covers work that the median misses: that of rare slow
-    calls, and that done between calls.
+    `interquartile_range` is the distance between the quartiles. `mean` also covers work that the median misses: that of
+    rare slow calls, and that done between calls.
     """
 
     median: float
-    spread: float
-    samples: int
+    interquartile_range: float
+    sample_count: int
     mean: float
 
     @classmethod
@@ -33,7 +33,7 @@ class Timing(NamedTuple):
         return cls(median, upper_quartile - lower_quartile, len(samples), mean)
 
 
-def charged_seconds(kernel: Timing, reference: Timing) -> float:
+def kernel_seconds_for_speed_up(kernel: Timing, reference: Timing) -> float:
     """Return the kernel's time to compare with the reference's median. It is the median, unless that hides much work.
 
     A busy machine raises both means. So the kernel's mean is first divided by the reference's mean-to-median ratio.
@@ -48,16 +48,17 @@ class TimedCase:
     """The verdict on a case, the times that could be measured, and how often the recorded program made the call."""
 
     verdict: Verdict
-    kernel: Timing | None = None
-    reference: Timing | None = None
-    is_verified: bool = False  # The timed calls each had their own input values, and their results were right.
-    calls: int = 1
+    kernel_timing: Timing | None = None
+    reference_timing: Timing | None = None
+    # The timed calls each had their own input values, and their results were right.
+    were_timed_calls_right: bool = False
+    call_count: int = 1
     record: Record | None = None  # the content of the case's file, if that could be read
 
     @property
     def total_seconds(self) -> float:
         """The time that the kernel would take for all the program's calls, or 0 if it was not timed."""
-        return self.calls * self.kernel.median if self.kernel else 0.0
+        return self.call_count * self.kernel_timing.median if self.kernel_timing else 0.0
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -67,9 +68,9 @@ class TimedCase:
     @property
     def gigabytes_per_second(self) -> float | None:
         """The bytes that a call reads and writes, over its median time."""
-        if self.kernel is None or self.record is None:
+        if self.kernel_timing is None or self.record is None:
             return None
-        return bytes_moved(self.record) / self.kernel.median / 1e9
+        return bytes_moved(self.record) / self.kernel_timing.median / 1e9
 
 
 def bytes_moved(record: Record) -> int:
@@ -96,9 +97,9 @@ def speed_up(cases: Iterable[TimedCase]) -> float | None:
     """Return the reference's time over the kernel's, on the cases that passed and whose timed calls were verified."""
     kernel_seconds = reference_seconds = 0.0
     for case in cases:
-        if case.kernel and case.reference and case.verdict.passed and case.is_verified:
-            kernel_seconds += case.calls * charged_seconds(case.kernel, case.reference)
-            reference_seconds += case.calls * case.reference.median
+        if case.kernel_timing and case.reference_timing and case.verdict.passed and case.were_timed_calls_right:
+            kernel_seconds += case.call_count * kernel_seconds_for_speed_up(case.kernel_timing, case.reference_timing)
+            reference_seconds += case.call_count * case.reference_timing.median
     return reference_seconds / kernel_seconds if kernel_seconds else None
 
 

@@ -30,7 +30,7 @@ Answer = TypeVar("Answer")
 _SECONDS_TO_EXIT = 1.0
 
 
-class ServiceDied(Exception):
+class ChildDied(Exception):
     """The error for a process that crashed or hung.
 
     `death` says how it ended, and at which stage. `position` is the index, among the calls of one request, of the call
@@ -43,7 +43,7 @@ class ServiceDied(Exception):
         self.position = position
 
 
-class Service(Generic[Served]):
+class ObjectInChild(Generic[Served]):
     """A child process that holds the object `make(options, monitor)`. It starts when it is first asked something.
 
     A *question* is a function that is sent to the child, and called there with that object.
@@ -56,20 +56,20 @@ class Service(Generic[Served]):
         self._setup: Callable[[Served], object] | None = None
         self.process_id = 0
 
-    def set_up(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
+    def set_up_in_child(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
         """Ask a question that later ones depend on. If the child has to be replaced, the new one is asked it first."""
         self._setup = None
-        answer = self.ask(case, question)
+        answer = self.run_in_child(case, question)
         self._setup = question
         return answer
 
-    def ask(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
+    def run_in_child(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
         """Return `question(the object)`, computed in the child. `case` is named if the child dies."""
         if self._child is None:
             self._child = ChildProcess(partial(_serve, self._make, self._options))
             self.process_id = self._wait_for_answer(self._child, case)
             if self._setup:
-                self.ask(case, self._setup)
+                self.run_in_child(case, self._setup)
         self._signal(signal.SIGCONT)
         self._child.send(question)
         answer: Answer
@@ -94,19 +94,19 @@ class Service(Generic[Served]):
                 os.killpg(self.process_id, number)
 
     def _wait_for_answer(self, child: ChildProcess, case: Case) -> Any:
-        """Return the child's next message. Raises `ServiceDied` if the child ends, or overruns its stage's timeout."""
+        """Return the child's next message. Raises `ChildDied` if the child ends, or overruns its stage's timeout."""
         is_ready = False
-        while not (is_ready or child.progress.is_overdue()):
+        while not (is_ready or child.shared_progress.is_overdue()):
             is_ready = bool(wait(child.wait_handles, POLL_SECONDS))
         if (answer := child.receive()) is not None:
             return answer
-        position, stage = child.progress.read()
+        position, stage = child.shared_progress.read()
         death = WorkerDeath(case, child.wait_for_exit() if is_ready else None, stage, self._options.timeout)
         child.kill()
         self.close()
-        if stage is ProcessStage.IMPORTING:
-            raise death.import_error(self._options)
-        raise ServiceDied(death, position)
+        if stage is ProcessStage.IMPORTING_USER_MODULES:
+            raise death.as_import_error(self._options)
+        raise ChildDied(death, position)
 
 
 def _serve(
@@ -123,8 +123,8 @@ def _serve(
     served = cache(partial(make, options, monitor))  # It is made late, so that an import error becomes an answer.
 
     def answer(question: Callable[[Any], object]) -> tuple[object, bool]:
-        monitor.enter(ProcessStage.PREPARING)
-        return question(served()), monitor.is_process_trusted
+        monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        return question(served()), monitor.is_process_undamaged
 
     answer_requests(parent, answer, monitor)
 

@@ -1,11 +1,13 @@
 """Adding up the times of one case's calls.
 
-A `Round` has the times of several calls that one process made in a row. A *sample* is a call that counts towards the
-median: it was not the first of its round, and its result was right, if it could be judged. A *repeat* is the same call
-again, on the same values and with warm caches.
+A `RoundTimes` has the times of several calls that one process made in a row. A *sample* is a call that counts towards
+the median: it was not the first of its round, and its result was right, if it could be judged. A *repeat* is the same
+call again, on the same values and with warm caches.
 
-In a `Round`, `calls` and `repeats` have a time for each call. `between_calls` is the rest of the round's time, and
-`waiting` is how long the process waited for a free core. A `Timing` is the median and the mean time of one call.
+In a `RoundTimes`, `calls` and `repeat_seconds` have a time for each call. `seconds_between_calls` is the rest of the
+round's time, and `seconds_waited_for_core` is how long the process waited for a free core. A `Timing` is the median and
+the mean time of
+one call.
 """
 
 import statistics
@@ -14,7 +16,7 @@ from typing import NamedTuple
 
 from optrace.diagnose.bench.caches import CacheUse
 from optrace.diagnose.bench.results import Timing
-from optrace.diagnose.bench.timer import Round
+from optrace.diagnose.bench.timer import RoundTimes
 
 
 class OverheadLimit(NamedTuple):
@@ -35,13 +37,13 @@ class RoundTally:
 
     cache_use: CacheUse  # It knows how much time cold caches can add to this call.
     skips_first_calls: bool  # The first call of a round may rightly be slow, so the mean leaves it out.
-    rounds: list[Round] = field(default_factory=list)
+    rounds: list[RoundTimes] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
     _repeats: list[float] = field(default_factory=list)  # one for each sample
 
-    def add_sample(self, times: Round, position: int) -> None:
-        self.samples.append(times.calls[position])
-        self._repeats.append(times.repeats[position])
+    def add_sample(self, times: RoundTimes, position: int) -> None:
+        self.samples.append(times.call_seconds[position])
+        self._repeats.append(times.repeat_seconds[position])
 
     def timing(self, hidden_seconds: float = 0, skips_slowest_call: bool = True) -> Timing:
         """Return the time of one call. By default the mean leaves out the slowest, since it may be slow by chance.
@@ -67,11 +69,13 @@ class RoundTally:
         for calls, each in zip(calls_by_round, self.rounds, strict=True):
             # Some of the waiting was between the calls, so subtracting all of it could leave too little.
             least = sum(min(seconds, statistics.median(self.samples)) for seconds in calls)
-            total += max(sum(calls) - each.waiting, least)
+            total += max(sum(calls) - each.seconds_waited_for_core, least)
         return total / sum(map(len, calls_by_round))
 
-    def _counted_calls(self, each: Round) -> list[float]:
-        return each.calls[1:] if self.skips_first_calls and len(each.calls) > 1 else list(each.calls)
+    def _counted_calls(self, each: RoundTimes) -> list[float]:
+        return (
+            each.call_seconds[1:] if self.skips_first_calls and len(each.call_seconds) > 1 else list(each.call_seconds)
+        )
 
 
 def hidden_seconds(kernel: RoundTally, reference: RoundTally, limit: OverheadLimit) -> float:
@@ -80,9 +84,11 @@ def hidden_seconds(kernel: RoundTally, reference: RoundTally, limit: OverheadLim
     This shows work that a kernel does outside its timed calls. A typical round is used, so chance adds nothing.
     """
     kernel_overhead = statistics.median_low(
-        (each.between_calls - each.waiting) / len(each.calls) for each in kernel.rounds
+        (each.seconds_between_calls - each.seconds_waited_for_core) / len(each.call_seconds) for each in kernel.rounds
     )
-    reference_overhead = statistics.median_high(each.between_calls / len(each.calls) for each in reference.rounds)
+    reference_overhead = statistics.median_high(
+        each.seconds_between_calls / len(each.call_seconds) for each in reference.rounds
+    )
     if kernel_overhead <= limit.factor * reference_overhead + limit.seconds:
         return 0
     return kernel_overhead - reference_overhead

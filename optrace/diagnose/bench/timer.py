@@ -13,10 +13,10 @@ from tempfile import mkdtemp
 from time import perf_counter
 from typing import NamedTuple
 
-from optrace.diagnose.bench.caller import Caller, CallRequest, Declarations, FailedCall
+from optrace.diagnose.bench.caller import Caller, CallRequest, FailedCall, KernelDeclarations
 from optrace.diagnose.bench.clock import CallMarks, MarkReader, seconds_waited_for_a_core
 from optrace.diagnose.bench.drawing import DrawnCall
-from optrace.diagnose.bench.service import Service, ServiceDied
+from optrace.diagnose.bench.service import ChildDied, ObjectInChild
 from optrace.diagnose.bench.workload import TimedWork
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.request import GradientRequest
@@ -37,13 +37,15 @@ class CallFailed(Exception):
         self.verdict = verdict
 
 
-class Round(NamedTuple):
+class RoundTimes(NamedTuple):
     """The times of a round, in seconds."""
 
-    calls: list[float]
-    repeats: list[float]  # for each call, the last of its repeats on the same values; about 0 if there were none
-    between_calls: float  # the rest of the time from the parent's request to the answer, by the parent's own clock
-    waiting: float  # how much of all this went on waiting for a core, because the machine was busy
+    call_seconds: list[float]
+    repeat_seconds: list[float]  # for each call, the last of its repeats on the same values; about 0 if there were none
+    seconds_between_calls: (
+        float  # the rest of the time from the parent's request to the answer, by the parent's own clock
+    )
+    seconds_waited_for_core: float  # how much of all this went on waiting for a core, because the machine was busy
 
 
 class Timer:
@@ -55,8 +57,9 @@ class Timer:
 
     def __init__(self, options: ReplayOptions, stage: ProcessStage, folder: Path) -> None:
         self._marks = MarkReader()
-        # The service is the child process. It holds a `Caller`, and `ask` and `set_up` run a method of that object.
-        self._service = Service(partial(Caller, self._marks.sender, stage), options)
+        # The service is the child process. It holds a `Caller`, and `run_in_child` and `set_up_in_child` run a method
+        # of that object.
+        self._service = ObjectInChild(partial(Caller, self._marks.sender, stage), options)
         self._folder = Path(mkdtemp(dir=folder))
         self._last_call: DrawnCall | None = None
         self._cases_run: set[str] = set()
@@ -68,19 +71,19 @@ class Timer:
 
     def find_gradients(self, case: Case) -> GradientRequest | None:
         """Return a request for the gradients that the case's function gives, or None if it gives none."""
-        return self._service.set_up(case, partial(Caller.find_gradients, case=case))
+        return self._service.set_up_in_child(case, partial(Caller.find_gradients, case=case))
 
-    def begin_case(self, workload: TimedWork) -> Declarations:
-        """Get ready for calls of a case, and return what its function declares. Raises `ServiceDied` on a crash."""
+    def begin_case(self, workload: TimedWork) -> KernelDeclarations:
+        """Get ready for calls of a case, and return what its function declares. Raises `ChildDied` on a crash."""
         self._last_call = None
-        self._cases_run.add(workload.recorded.id)
-        return self._service.set_up(workload.recorded, partial(Caller.begin_case, workload=workload))
+        self._cases_run.add(workload.recorded_case.id)
+        return self._service.set_up_in_child(workload.recorded_case, partial(Caller.begin_case, workload=workload))
 
     def observation_file(self, position: int) -> Path:
         """Return the file with all that the last round's call at this position returned or changed."""
         return self._folder / str(position)
 
-    def run_round(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool = False) -> Round:
+    def run_round(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool = False) -> RoundTimes:
         """Make the calls, and return their times. Raises `CallFailed` if one raises or crashes.
 
         `keeps_results` saves what each call did in its observation file. `repeats_calls` makes each call a few more
@@ -91,8 +94,8 @@ class Timer:
         waiting_before = self._seconds_waited()
         start = perf_counter()
         try:
-            failure = self._service.ask(calls[0].case, question)
-        except ServiceDied as died:
+            failure = self._service.run_in_child(calls[0].case, question)
+        except ChildDied as died:
             failure = FailedCall(min(died.position, len(calls) - 1), died.death.verdict())
         whole = perf_counter() - start
         marks = self._marks.read_calls(len(calls))
@@ -100,12 +103,12 @@ class Timer:
             raise CallFailed(calls[failure.position], failure.verdict)
         if marks is None:
             raise CallFailed(calls[0], Verdict("error", "it interfered with the marks by which its calls are timed"))
-        return Round(
+        return RoundTimes(
             # `marks` has an item for each call, which gives the time of the call and of its last repeat.
-            calls=[call.seconds for call in marks],
-            repeats=[call.repeat_seconds for call in marks],
-            between_calls=whole - sum(map(_seconds_in_function, marks)),
-            waiting=max(0, self._seconds_waited() - waiting_before),
+            call_seconds=[call.seconds for call in marks],
+            repeat_seconds=[call.repeat_seconds for call in marks],
+            seconds_between_calls=whole - sum(map(_seconds_in_function, marks)),
+            seconds_waited_for_core=max(0, self._seconds_waited() - waiting_before),
         )
 
     def restart(self) -> None:

@@ -14,18 +14,20 @@ from optrace.store.case import Case
 class TimedWork(NamedTuple):
     """A recorded case, and the gradients to compute after its forward pass, if any."""
 
-    recorded: Case
-    gradients: GradientRequest | None = None
+    recorded_case: Case
+    gradient_request: GradientRequest | None = None
 
     def timed_case(self) -> Case:
         """Return the case to call. The gradients that enter the backward pass are among its inputs."""
-        return single_call_case(self.recorded, self.gradients) if self.gradients else self.recorded
+        return (
+            single_call_case(self.recorded_case, self.gradient_request) if self.gradient_request else self.recorded_case
+        )
 
     def timed_implementation(self, implementation: Implementation, device: str | None) -> Implementation:
         """Return what to call on `timed_case`, given an implementation of the recorded case.
 
         With gradients, that is one function which runs the forward pass and then the backward pass.
         """
-        if self.gradients is None:
+        if self.gradient_request is None:
             return implementation
-        return single_call(implementation, self.recorded, self.gradients, device)
+        return single_call(implementation, self.recorded_case, self.gradient_request, device)

@@ -105,9 +105,8 @@ class CallComparer:
         return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs), has_values)
 
     def _compare_inputs(self, pairs: list[OperandPair], skips_details: bool) -> _Differences:
-        precision = (
-            self._rounding.coarsest_one_sided_dtype
-        )  # the coarsest dtype that one run has used where the other used another
+        # the coarsest dtype that one run has used where the other used another
+        precision = self._rounding.coarsest_one_sided_dtype
         return {
             pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision, skips_details)
             for pair in pairs

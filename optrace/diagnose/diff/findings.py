@@ -34,9 +34,8 @@ class Finding(NamedTuple):
     input_error: float = 0.0  # the largest relative error among the inputs
     output_error: float = 0.0  # the largest relative error among the outputs
     has_values: bool = True  # False if the call has nothing to compare but its options, as with an allocation
-    corrected_kind: FindingKind | None = (
-        None  # what was said of this call earlier, before a later call showed otherwise
-    )
+    # what was said of this call earlier, before a later call showed otherwise
+    corrected_kind: FindingKind | None = None
     inputs_without_fingerprint: tuple[str, ...] = ()  # with `--stats`, the input tensors that nothing is known of
 
     @property

@@ -24,9 +24,8 @@ class RoundingHistory:
     """What the calls so far have shown about the rounding in two runs."""
 
     def __init__(self) -> None:
-        self.coarsest_one_sided_dtype: str | None = (
-            None  # the coarsest dtype that one run has used where the other used another
-        )
+        # the coarsest dtype that one run has used where the other used another
+        self.coarsest_one_sided_dtype: str | None = None
         self._rounded_values: BoundedCache[int, bool] = BoundedCache(1 << 20)  # a set of pairs' content hashes
         self._largest_error = 0.0  # the largest relative error among those values
         self.revision = 0  # It grows whenever the history changes.

@@ -35,9 +35,8 @@ class PairErrors(NamedTuple):
     balanced_error: float = 0.0
     worst_row_error: float = 0.0  # the largest relative error of a row, after the same scaling
     scale_error: float = 0.0  # If B is about A times a factor, this is that factor less 1.
-    hidden_narrow_dtype: str | None = (
-        None  # a 16-bit dtype that has all of B's or A's values, though they are stored wider
-    )
+    # a 16-bit dtype that has all of B's or A's values, though they are stored wider
+    hidden_narrow_dtype: str | None = None
     why_infinite: str = ""  # such as shapes that do not fit
     is_from_fingerprints: bool = False
     may_be_transposed: bool = False  # The fingerprints differ, but in nothing that a transpose would leave alone.

@@ -25,9 +25,9 @@ def shrink_equal_sizes_together(state: ReductionState) -> list[TiedSizes]:
 
     This comes first, because finding out which sizes are really tied is much cheaper in a small case.
     """
-    ties = [TiedSizes(group) for group in group_equal_sizes(state.best)]
+    ties = [TiedSizes(group) for group in group_equal_sizes(state.simplest_failing)]
     for tie in ties:
-        if can_change_alone(tie, state.best, state.is_valid):
+        if can_change_alone(tie, state.simplest_failing, state.is_accepted_by_reference):
             TieShrinker(tie, state).shrink_quickly()
     return ties
 
@@ -35,13 +35,13 @@ def shrink_equal_sizes_together(state: ReductionState) -> list[TiedSizes]:
 def shrink_sizes(state: ReductionState, known_ties: list[TiedSizes]) -> list[TiedSizes]:
     """Split the known ties and shrink their parts, until nothing shrinks any more. Return the final ties."""
     while True:
-        before = state.best
+        before = state.simplest_failing
         free, bound = _split_ties(state, known_ties)
         _shrink_each(state, free)
         shrunk = list(free)
-        if state.best is before and state.has_reference:
+        if state.simplest_failing is before and state.has_reference:
             shrunk += _shrink_with_followers(state, bound, bound + free)
-        if state.best is before:
+        if state.simplest_failing is before:
             shrunk_sizes = {size for tie in shrunk for size in tie.equal_sizes}
             return shrunk + [tie for tie in bound if tie.equal_sizes[0] not in shrunk_sizes]
         known_ties = free + bound
@@ -49,14 +49,20 @@ def shrink_sizes(state: ReductionState, known_ties: list[TiedSizes]) -> list[Tie
 
 def _split_ties(state: ReductionState, ties: list[TiedSizes]) -> tuple[list[TiedSizes], list[TiedSizes]]:
     """Return the smallest ties within these: first those that can change alone, and then those that cannot."""
-    best = state.best
+    best = state.simplest_failing
     free, bound = [], []
     for tie in ties:
         for group in group_equal_sizes(best, tie.equal_sizes):
             # Without a reference, nothing can say that equal sizes may differ.
-            parts = split_into_ties(group, best, state.is_valid) if state.has_reference else [TiedSizes(group)]
+            parts = (
+                split_into_ties(group, best, state.is_accepted_by_reference)
+                if state.has_reference
+                else [TiedSizes(group)]
+            )
             for part in parts:
-                if group_equal_sizes(best, part.equal_sizes) and can_change_alone(part, best, state.is_valid):
+                if group_equal_sizes(best, part.equal_sizes) and can_change_alone(
+                    part, best, state.is_accepted_by_reference
+                ):
                     free.append(part)
                 else:
                     bound.append(part)
@@ -66,10 +72,10 @@ def _split_ties(state: ReductionState, ties: list[TiedSizes]) -> tuple[list[Tied
 def _shrink_with_followers(state: ReductionState, bound: list[TiedSizes], all_ties: list[TiedSizes]) -> list[TiedSizes]:
     """Shrink ties that cannot change alone together with unequal sizes. Return the ties that were found."""
     other_groups = [tie.equal_sizes for tie in all_ties]
-    groups = [group for tie in bound for group in group_equal_sizes(state.best, tie.equal_sizes)]
+    groups = [group for tie in bound for group in group_equal_sizes(state.simplest_failing, tie.equal_sizes)]
     found = []
     for group in groups:
-        ties = find_ties_with_followers(group, other_groups, state.best, state.is_valid)
+        ties = find_ties_with_followers(group, other_groups, state.simplest_failing, state.is_accepted_by_reference)
         _shrink_each(state, ties)
         found += ties
     return found
@@ -85,10 +91,14 @@ def _shrink_each(state: ReductionState, ties: list[TiedSizes]) -> None:
 def describe_needed_size(state: ReductionState, tie: TiedSizes) -> str | None:
     """Say how large the failure needs this tie to be. There is nothing to say if the op allows nothing smaller."""
     axes = [member for member in tie.equal_sizes if isinstance(member, TensorAxis)]
-    if not (axes and can_change_alone(tie, state.best, state.is_valid) and _is_any_shorter_valid(state, tie)):
+    if not (
+        axes
+        and can_change_alone(tie, state.simplest_failing, state.is_accepted_by_reference)
+        and _is_any_shorter_valid(state, tie)
+    ):
         return None
     first, *others = axes
-    need = f"needs dim {first.dim} of at least {tie.length_in(state.best):,} in {first.tensor}"
+    need = f"needs dim {first.dim} of at least {tie.length_in(state.simplest_failing):,} in {first.tensor}"
     if others:
         need += f" (tied to {', '.join(f'dim {axis.dim} of {axis.tensor}' for axis in others)})"
     return need
@@ -96,11 +106,11 @@ def describe_needed_size(state: ReductionState, tie: TiedSizes) -> str | None:
 
 def _is_any_shorter_valid(state: ReductionState, tie: TiedSizes) -> bool:
     """Return whether the reference accepts the case with this tie at some shorter length."""
-    size = tie.length_in(state.best)
+    size = tie.length_in(state.simplest_failing)
     for length in reversed(likely_lengths_below(size)):
         positions = (range(length),)
-        shorter = tie.resize(state.best, positions)
+        shorter = tie.resize(state.simplest_failing, positions)
         # `with_indices_renumbered` renumbers any index tensors, so that they still point into the shorter axis.
-        if shorter and state.is_valid(shorter.with_indices_renumbered(size, positions)):
+        if shorter and state.is_accepted_by_reference(shorter.with_indices_renumbered(size, positions)):
             return True
     return False

@@ -18,7 +18,7 @@ from optrace.model.record import CallOutcome, JsonNode, Tensor
 from optrace.replay.calling.observing import observe_recording
 from optrace.replay.checking.matching import FormMismatch, match_results
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
-from optrace.replay.checking.overwrites import optional_changes
+from optrace.replay.checking.overwrites import optionally_changed_inputs
 from optrace.runtime.flatten import ArgumentScanner
 from optrace.runtime.key_to_json import to_node
 from optrace.store.case import Case, map_tensors
@@ -43,20 +43,20 @@ def expected_outcome(case: Case, expected: ObservedCall, is_builtin: bool, with_
     # The leaves are by their path in the result, such as `result[0]`.
     leaves: dict[str, JsonNode] = {}
     tensors: dict[str, Tensor] = {}
-    for path, output in expected.result.items():
-        if output.tensor is None or output.is_python_number:
+    for path, output in expected.returned_values.items():
+        if output.description is None or output.is_python_number:
             leaves[path] = _plain_node(output)
             continue
-        name, declared = (declarations or {}).get(id(output), (path, output.tensor))
+        name, declared = (declarations or {}).get(id(output), (path, output.description))
         name = _unused_name(name, case.record.tensors | tensors)
         leaves[path] = {"tensor": name}
         tensors[name] = _describe_output(output, declared, with_values)
     inputs = case.record.tensors
     # The reference may have used an input as working memory. The kernel need not change that input too.
-    workspaces = [] if is_builtin else optional_changes(case.record, expected)
+    workspaces = [] if is_builtin else optionally_changed_inputs(case.record, expected)
     changed = {
         name: _describe_output(output, inputs[name], with_values)
-        for name, output in expected.changed.items()
+        for name, output in expected.changed_inputs.items()
         if name not in workspaces
     }
     return CallOutcome(_result_tree(leaves), tensors, changed, unfinished=declarations is None)
@@ -77,18 +77,20 @@ def _find_declarations(case: Case, expected: ObservedCall) -> _Declarations | No
     declarations = {}
     for match in matches:
         for name, tensor in case.record.all_tensors:
-            if tensor is match.expected.tensor:
+            if tensor is match.expected.description:
                 declarations[id(match.actual)] = (name, tensor)
     return declarations
 
 
 def _describe_output(output: ObservedValue, declared: Tensor, with_values: bool) -> Tensor:
     """Return a description with the shape of the reference's output, and with the rest as the case declares it."""
-    assert output.tensor
-    tensor = Tensor(declared.dtype, output.tensor.shape, device=declared.device, framework=declared.framework)
+    assert output.description
+    tensor = Tensor(declared.dtype, output.description.shape, device=declared.device, framework=declared.framework)
     # Replay sends a gradient only into the results that needed one.
     traits = tuple(trait for trait in declared.traits if trait == "requires_grad")
-    tensor = replace(tensor, criteria=declared.criteria, role=declared.role, traits=traits, rows=output.tensor.rows)
+    tensor = replace(
+        tensor, criteria=declared.criteria, role=declared.role, traits=traits, rows=output.description.rows
+    )
     if not with_values or output.array is None:
         return tensor
     with np.errstate(all="ignore"):

@@ -25,7 +25,7 @@ from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
 
-class Acceptance(NamedTuple):
+class AcceptedByReference(NamedTuple):
     """The answer for a case that the reference accepts, or for which there is no reference to refuse it."""
 
     record: Record  # with what its framework knows of the op, and with the outcome that the reference gave
@@ -34,7 +34,7 @@ class Acceptance(NamedTuple):
     resized_inputs: frozenset[str] = frozenset()  # the inputs to which the reference gave another shape
 
 
-class Refusal(NamedTuple):
+class RefusedByReference(NamedTuple):
     """The answer for a case that the reference refuses, or that cannot be run."""
 
     reason: str
@@ -42,24 +42,24 @@ class Refusal(NamedTuple):
 
 def ask_reference(
     executor: Executor, case: Case, *, uses_reference: bool, with_values: bool = False
-) -> Acceptance | Refusal:
+) -> AcceptedByReference | RefusedByReference:
     """Run only the reference. With `with_values`, the answer's outcome has the reference's values too."""
     silence_this_process()
     try:
-        return _run_reference(executor.trial(case, uses_reference), with_values)
+        return _run_reference(executor.set_up_trial(case, uses_reference), with_values)
     except (Unsupported, CaseError) as error:
-        return Refusal(str(error))
+        return RefusedByReference(str(error))
 
 
 def judge_kernel(executor: Executor, case: Case, *, uses_reference: bool, time_limit: float | None) -> Verdict:
     """Judge the kernel, if the reference accepts the case. `time_limit` is seconds, in place of the user's timeout."""
     answer = ask_reference(executor, case, uses_reference=uses_reference)
-    if isinstance(answer, Refusal):
+    if isinstance(answer, RefusedByReference):
         return Verdict("skipped", answer.reason)
     try:
-        trial = executor.trial(dataclasses.replace(case, record=answer.record), uses_reference)
+        trial = executor.set_up_trial(dataclasses.replace(case, record=answer.record), uses_reference)
         trial.time_limit = time_limit
-        return trial.verdict()
+        return trial.run_and_judge()
     except (Unsupported, CaseError) as error:
         return executor.verdict_on_unjudged(case, error)
 
@@ -73,26 +73,26 @@ def silence_this_process() -> None:
     os.dup2(nowhere, 2)
 
 
-def _run_reference(trial: Trial, with_values: bool) -> Acceptance:
+def _run_reference(trial: Trial, with_values: bool) -> AcceptedByReference:
     if trial.reference:
-        return accept_with(trial, trial.reference.observe(), with_values)
+        return acceptance_from_run(trial, trial.reference.run(), with_values)
     record = trial.case.record
     needs_buffers = needs_output_buffers(trial)
     # The recorded outcome has the original's shapes, so it is kept only where it describes buffers.
-    return Acceptance(record if needs_buffers else replace(record, outcome=None), False, needs_buffers)
+    return AcceptedByReference(record if needs_buffers else replace(record, outcome=None), False, needs_buffers)
 
 
-def accept_with(trial: Trial, expected: ObservedCall, with_values: bool = False) -> Acceptance:
+def acceptance_from_run(trial: Trial, expected: ObservedCall, with_values: bool = False) -> AcceptedByReference:
     """Return the answer for a trial whose reference ran, and did what `expected` holds."""
     assert trial.reference
     record = trial.case.record
     resized_inputs = frozenset(
         name
-        for name, after in expected.changed.items()
-        if after.tensor is None or after.tensor.shape != record.tensors[name].shape
+        for name, after in expected.changed_inputs.items()
+        if after.description is None or after.description.shape != record.tensors[name].shape
     )
     outcome = expected_outcome(trial.case, expected, trial.reference.is_builtin, with_values)
-    return Acceptance(replace(record, outcome=outcome), True, needs_output_buffers(trial), resized_inputs)
+    return AcceptedByReference(replace(record, outcome=outcome), True, needs_output_buffers(trial), resized_inputs)
 
 
 def needs_output_buffers(trial: Trial) -> bool:
@@ -105,4 +105,4 @@ def needs_output_buffers(trial: Trial) -> bool:
         first = trial.reference.implementation
     record = trial.case.record
     # A function takes buffers either as `outputs=`, or as parameters that stand for the case's outputs.
-    return first.takes_outputs(record) or bool(flat.outputs_taken_as_buffers(record, first.parameters))
+    return first.wants_output_buffers(record) or bool(flat.outputs_taken_as_buffers(record, first.parameters))

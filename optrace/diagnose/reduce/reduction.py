@@ -1,11 +1,10 @@
 """A whole reduction: shrinking the sizes of a failing case, then simplifying its layouts, and then its values.
 
 A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. A tie is a set of sizes that have to change together. An `Acceptance` or a `Refusal` says whether the reference can
-run a case. A case's *outcome* says what the call returned and changed. A `ReplayOptions` holds the user's options for
-replay. A `WorkerPool` is the worker process that runs cases, and a `WorkerDeath` stands in place of the result of one
-that
-crashed or hung.
+way. A tie is a set of sizes that have to change together. An `AcceptedByReference` or a `RefusedByReference` says
+whether the reference can run a case. A case's *outcome* says what the call returned and changed. A `ReplayOptions`
+holds the user's options for replay. A `WorkerPool` is the worker process that runs cases, and a `WorkerDeath` stands in
+place of the result of one that crashed or hung.
 """
 
 import dataclasses
@@ -16,7 +15,7 @@ from msgspec.structs import replace
 
 from optrace.diagnose.reduce.dimensions import describe_needed_size, shrink_equal_sizes_together, shrink_sizes
 from optrace.diagnose.reduce.outcome import without_result_values
-from optrace.diagnose.reduce.probe import Acceptance, Refusal
+from optrace.diagnose.reduce.probe import AcceptedByReference, RefusedByReference
 from optrace.diagnose.reduce.simplify import simplify_layouts, simplify_values
 from optrace.diagnose.reduce.state import OutOfTime, ReductionState, ask_reference_in, is_same_failure
 from optrace.diagnose.variants.pools import with_all_rows_stored
@@ -41,19 +40,19 @@ class Reduction:
 
     case: Case  # Its values are in memory.
     verdict: Verdict
-    needs: list[str]  # what the failure needs, as in "needs a non-contiguous x"
-    is_finished: bool  # It is false if the time ran out.
-    is_reliable: bool  # It is false if a smaller case failed during the search, but not when it ran alone.
+    what_the_failure_needs: list[str]  # what the failure needs, as in "needs a non-contiguous x"
+    finished_in_time: bool  # It is false if the time ran out.
+    fails_in_new_process: bool  # It is false if a smaller case failed during the search, but not when it ran alone.
     has_reference: bool
-    kernel_runs: int
+    kernel_run_count: int
 
 
 def reduce_case(case: Case, options: ReplayOptions, budget: float) -> Reduction:
     """Search for up to `budget` seconds. Raises `UsageError` for a case that does not fail."""
     deadline = time.monotonic() + budget
     # A case from a JSON suite has no values of its own. Its golden has them.
-    if options.golden and case.in_suite:
-        case = with_golden(case, options.golden)
+    if options.golden_folder and case.in_suite:
+        case = with_golden(case, options.golden_folder)
     with WorkerPool(options) as pool:
         case = _with_whole_tensors(pool, case)
         acceptance = _ask_about_original(pool, case, options)
@@ -67,15 +66,15 @@ def reduce_case(case: Case, options: ReplayOptions, budget: float) -> Reduction:
             # A smaller input may hang the kernel, so each try gets only a few times as long as the original took.
             needs = _search(state, time_limit=min(options.timeout, 1 + 4 * (time.monotonic() - began)))
             is_reliable = _confirm_in_new_process(state, options)
-        smallest = _best_with_outcome(pool, state, with_values=bool(options.ref))
+        smallest = _best_with_outcome(pool, state, with_values=bool(options.reference_names))
     return Reduction(
         smallest,
         state.verdict,
-        needs=needs if needs and is_reliable else [],
-        is_finished=needs is not None,
-        is_reliable=is_reliable,
+        what_the_failure_needs=needs if needs and is_reliable else [],
+        finished_in_time=needs is not None,
+        fails_in_new_process=is_reliable,
         has_reference=state.has_reference,
-        kernel_runs=state.kernel_runs,
+        kernel_run_count=state.kernel_run_count,
     )
 
 
@@ -109,14 +108,14 @@ def _judge_in(workers: WorkerPool, case: Case) -> Verdict:
     return result.verdict() if isinstance(result, WorkerDeath) else result
 
 
-def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) -> Acceptance:
+def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) -> AcceptedByReference:
     """Ask the reference to run the original case. Raises `UsageError` if the case cannot be reduced."""
     without_results = without_result_values(case)
     answer = ask_reference_in(pool, without_results, uses_reference=True)
-    if isinstance(answer, Refusal) and not (options.ref or options.impl):
+    if isinstance(answer, RefusedByReference) and not (options.reference_names or options.kernel_modules):
         # The built-in op itself is what crashes.
         answer = ask_reference_in(pool, without_results, uses_reference=False)
-    if isinstance(answer, Refusal):
+    if isinstance(answer, RefusedByReference):
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
     # Guessed values are generated ones that may be invalid for the op, such as random indices.
     if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
@@ -124,7 +123,7 @@ def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) ->
     return answer
 
 
-def _as_variant(case: Case, acceptance: Acceptance) -> Variant:
+def _as_variant(case: Case, acceptance: AcceptedByReference) -> Variant:
     """Return the case as a variant, from which the search starts.
 
     It takes the record (the case file's content) from `acceptance`, since that one says how to generate valid inputs.
@@ -140,7 +139,9 @@ def _check_that_it_fails(case: Case, state: ReductionState) -> None:
     if verdict.status == "ran" and not state.has_reference:
         raise UsageError(f"{case} runs to its end. To reduce a wrong result, pass a --ref that has {case.op}")
     if verdict.status not in FAILURES:
-        raise UsageError(f"{case} does not fail, so there is nothing to reduce ({verdict.explained(verdict.status)})")
+        raise UsageError(
+            f"{case} does not fail, so there is nothing to reduce ({verdict.with_headline(verdict.status)})"
+        )
 
 
 def _search(state: ReductionState, time_limit: float | None) -> list[str] | None:
@@ -158,9 +159,9 @@ def _shrink_and_simplify(state: ReductionState) -> list[str]:
     ties = shrink_equal_sizes_together(state)
     while True:
         ties = shrink_sizes(state, ties)
-        before = state.best
+        before = state.simplest_failing
         needs = list(simplify_layouts(state))
-        if state.best is before:  # Otherwise the plainer layout may let the sizes shrink further.
+        if state.simplest_failing is before:  # Otherwise the plainer layout may let the sizes shrink further.
             break
     needs += [need for tie in ties if (need := describe_needed_size(state, tie))]
     needs += simplify_values(state)
@@ -172,13 +173,13 @@ def _search_for_hang(state: ReductionState, timeout: float) -> list[str] | None:
 
     If the result then ends within the whole timeout, it was only slow, and the search begins again with more time.
     """
-    original, original_verdict = state.best, state.verdict
+    original, original_verdict = state.simplest_failing, state.verdict
     time_limit = _FIRST_HANG_SECONDS
     while True:
         needs = _search(state, time_limit if time_limit < timeout else None)
-        if is_same_failure(state.judge_past_deadline(state.best), original_verdict):
+        if is_same_failure(state.judge_past_deadline(state.simplest_failing), original_verdict):
             return needs
-        state.best = original
+        state.simplest_failing = original
         time_limit *= 4
 
 
@@ -187,26 +188,26 @@ def _confirm_in_new_process(state: ReductionState, options: ReplayOptions) -> bo
 
     If it does not, go back through the earlier bests, in ever longer steps, to one that does.
     """
-    found = state.best
+    found = state.simplest_failing
     step = 1
     while True:
         with WorkerPool(options) as new_pool:
-            verdict = state.judge_in(new_pool, state.best.to_case())
+            verdict = state.judge_in(new_pool, state.simplest_failing.to_case())
         if is_same_failure(verdict, state.verdict):
             state.verdict = verdict
-            return state.best is found
-        if not state.earlier_bests:
+            return state.simplest_failing is found
+        if not state.earlier_failing:
             raise UsageError(f"the failure comes and goes, so it cannot be reduced ({state.verdict.reason})")
-        state.best = state.earlier_bests[-step:][0]
-        del state.earlier_bests[-step:]
+        state.simplest_failing = state.earlier_failing[-step:][0]
+        del state.earlier_failing[-step:]
         step *= 2
 
 
 def _best_with_outcome(pool: WorkerPool, state: ReductionState, with_values: bool) -> Case:
     """Return the best variant as a case, with the results that the reference gives for it, if there are any."""
-    case = state.best.to_case()
+    case = state.simplest_failing.to_case()
     answer = ask_reference_in(pool, case, state.has_reference, with_values)
-    outcome = answer.record.outcome if isinstance(answer, Acceptance) else None
+    outcome = answer.record.outcome if isinstance(answer, AcceptedByReference) else None
     if outcome and outcome.unfinished:  # It has no declared dtypes, so replay could not judge a kernel by it.
         outcome = None
     return dataclasses.replace(case, record=replace(case.record, outcome=outcome))

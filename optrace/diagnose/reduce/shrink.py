@@ -42,12 +42,12 @@ class TieShrinker:
 
     @property
     def size(self) -> int:
-        return self.tie.length_in(self.state.best)
+        return self.tie.length_in(self.state.simplest_failing)
 
     def shrink_quickly(self) -> None:
         """Shrink with few tries at large sizes: keep only the first few elements, or else halve again and again."""
         for length in likely_lengths_below(self.size):
-            if length <= _CHEAP_LENGTH and self._try_keeping((range(length),), self.state.best):
+            if length <= _CHEAP_LENGTH and self._try_keeping((range(length),), self.state.simplest_failing):
                 return
         while self.size > _CHEAP_LENGTH and self._drop_one_of(2):
             continue
@@ -69,7 +69,7 @@ class TieShrinker:
         A longer part need not fail just because a shorter one does, so bisecting alone could miss the shortest.
         Lengths are tried in ascending order until one fails, and only the last step is bisected.
         """
-        start, size = self.state.best, self.size
+        start, size = self.state.simplest_failing, self.size
 
         def fails_with(length: int) -> bool:
             return self._try_keeping(part_to_keep(size, length), start)
@@ -86,7 +86,7 @@ class TieShrinker:
         edges = sorted({size * piece // piece_count for piece in range(piece_count + 1)})
         for start, end in reversed(list(pairwise(edges))):
             rest = tuple(part for part in (range(start), range(end, size)) if len(part) > 0)
-            if self._try_keeping(rest, self.state.best):
+            if self._try_keeping(rest, self.state.simplest_failing):
                 return True
         return False
 
@@ -99,9 +99,9 @@ class TieShrinker:
         with_moved_indices = shorter.with_indices_renumbered(self.tie.length_in(variant), positions)
         # Integers may be data and not indices, so they are first tried as they are. That is safe only if there is a
         # reference, which would refuse an index that is out of range.
-        if with_moved_indices is not shorter and self.state.has_reference and self.state.try_variant(shorter):
+        if with_moved_indices is not shorter and self.state.has_reference and self.state.adopt_if_same_failure(shorter):
             return True
-        return self.state.try_variant(with_moved_indices)
+        return self.state.adopt_if_same_failure(with_moved_indices)
 
 
 def _bisect(passing: int, failing: int, fails_with: Callable[[int], bool]) -> None:

@@ -31,13 +31,13 @@ _CLEAR_ERROR_RATIO = 16
 
 def simplify_layouts(state: ReductionState) -> Iterator[str]:
     """Remove the aliasing, strides and misalignment that the failure can do without. Yield what it needs."""
-    best = state.best
+    best = state.simplest_failing
     # `layouts` has each tensor's strides and offset, and its `group` of tensors that share memory. `immovable_tensors`
     # are tensors that are packed into one buffer, so that they cannot be resized or moved.
     layouts = {name: best.layouts[name] for name in best.record.tensors if name not in best.immovable_tensors}
     for group in storage_groups(layouts):
         separated = {name: replace(tensor, group=None) for name, tensor in group.items()}
-        if len(group) > 1 and not state.try_variant(state.best.with_layouts(separated)):
+        if len(group) > 1 and not state.adopt_if_same_failure(state.simplest_failing.with_layouts(separated)):
             yield f"needs {' and '.join(group)} to share memory"
             continue
         for name in group:
@@ -48,22 +48,29 @@ def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
     """Try to make one tensor contiguous, and then aligned. Yield what the failure needs of its layout."""
 
     def try_layout(layout: Tensor) -> bool:
-        return layout == state.best.layouts[name] or state.try_variant(state.best.with_layouts({name: layout}))
+        return layout == state.simplest_failing.layouts[name] or state.adopt_if_same_failure(
+            state.simplest_failing.with_layouts({name: layout})
+        )
 
-    if not try_layout(with_contiguous_strides(state.best.layouts[name])):
-        try_layout(with_smallest_gaps(state.best.layouts[name]))
-        tensor = state.best.tensors[name]
+    if not try_layout(with_contiguous_strides(state.simplest_failing.layouts[name])):
+        try_layout(with_smallest_gaps(state.simplest_failing.layouts[name]))
+        tensor = state.simplest_failing.tensors[name]
         if tensor.is_contiguous:  # Only axes of one element have unusual strides.
             yield f"needs the strides {list(tensor.element_strides)} in {name}"
         else:
             yield f"needs a non-contiguous {name}"
-    if not try_layout(replace(state.best.layouts[name], offset=0)):
-        yield f"needs {name} to start {state.best.layouts[name].offset % ALIGNMENT} bytes past an aligned address"
+    if not try_layout(replace(state.simplest_failing.layouts[name], offset=0)):
+        misalignment = state.simplest_failing.layouts[name].offset % ALIGNMENT
+        yield f"needs {name} to start {misalignment} bytes past an aligned address"
 
 
 def simplify_values(state: ReductionState) -> Iterator[str]:
     """Replace the values that the failure can do without by plain ones. Yield what it needs."""
-    tensors = {name: state.best.tensors[name] for name, values in state.best.values.items() if values.size}
+    tensors = {
+        name: state.simplest_failing.tensors[name]
+        for name, values in state.simplest_failing.values.items()
+        if values.size
+    }
     has_floats = any(DTYPES[tensor.dtype].is_float_or_complex for tensor in tensors.values())
     for number, (name, tensor) in enumerate(tensors.items()):
         dtype = DTYPES[tensor.dtype]
@@ -72,11 +79,11 @@ def simplify_values(state: ReductionState) -> Iterator[str]:
         if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.is_float_or_complex):
             needed = [range(tensor.count)] if _passes_with_zeros(state, name) else []
         else:
-            plain = _plain_values(tensor, number).astype(state.best.values[name].dtype)
+            plain = _plain_values(tensor, number).astype(state.simplest_failing.values[name].dtype)
             needed = _replace_values(state, name, plain.reshape(-1))
         # The message shows the values as the kernel sees them: after any overlap, conjugation or negation.
         yield from _describe_needed_values(
-            name, needed, apply_conj_and_neg_flags(state.best.values_seen_by_kernel()[name], tensor)
+            name, needed, apply_conj_and_neg_flags(state.simplest_failing.values_seen_by_kernel()[name], tensor)
         )
 
 
@@ -84,9 +91,11 @@ def _passes_with_zeros(state: ReductionState, name: str) -> bool:
     """Return whether the kernel passes with zeros in this input, and the expected result is then not trivial."""
     if not state.has_reference:
         return False
-    verdict = state.judge(state.best.with_values({name: np.zeros_like(state.best.values[name])}))
+    verdict = state.judge(
+        state.simplest_failing.with_values({name: np.zeros_like(state.simplest_failing.values[name])})
+    )
     # A verdict is weak if the expected values are so trivial that the case could hardly have failed.
-    return verdict.passed and not verdict.weak
+    return verdict.passed and not verdict.could_hardly_fail
 
 
 def _plain_values(tensor: Tensor, tensor_number: int) -> Array:
@@ -107,12 +116,12 @@ def _replace_values(state: ReductionState, name: str, plain: Array) -> list[rang
     """
 
     def try_range(elements: range, new_values: Array | int) -> bool:
-        values = state.best.values[name].copy()
+        values = state.simplest_failing.values[name].copy()
         values.reshape(-1)[elements.start : elements.stop] = new_values
-        return _fails_with_values(state, state.best.with_values({name: values}))
+        return _fails_with_values(state, state.simplest_failing.with_values({name: values}))
 
     # A single element gets a second try with this, in case its plain value hides the bug by chance.
-    other_plain_value = 1 if DTYPES[state.best.tensors[name].dtype].is_float_or_complex else 8
+    other_plain_value = 1 if DTYPES[state.simplest_failing.tensors[name].dtype].is_float_or_complex else 8
     pending = deque([range(plain.size)])
     needed = []
     for _ in range(_MOST_TRIES_PER_TENSOR):
@@ -137,8 +146,8 @@ def _fails_with_values(state: ReductionState, variant: Variant) -> bool:
         return False  # What is left of the error may be only rounding.
     if math.isfinite(old.get("max_abs_error", 0)) != math.isfinite(new.get("max_abs_error", 0)):
         # The old values are not needed, but they stay: a NaN and a wrong number may come from different bugs.
-        return is_same_failure(state.judge(variant), state.verdict) and state.is_valid(variant)
-    return state.try_variant(variant)
+        return is_same_failure(state.judge(variant), state.verdict) and state.is_accepted_by_reference(variant)
+    return state.adopt_if_same_failure(variant)
 
 
 def _describe_needed_values(name: str, needed: list[range], values: Array) -> Iterator[str]:

@@ -1,9 +1,9 @@
 """The state of a reduction: the smallest variant of the case that is known to fail, and the means to try others.
 
 A reduction searches for the smallest case that still fails in the same way. A variant is a copy of the case with other
-sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error. An `Acceptance` or
-a `Refusal` is the reference's answer. A `WorkerDeath` stands in place of the result of a worker that crashed or hung. A
-`WorkerPool` is a set of worker processes.
+sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error. An
+`AcceptedByReference` or a `RefusedByReference` is the reference's answer. A `WorkerDeath` stands in place of the result
+of a worker that crashed or hung. A `WorkerPool` is a set of worker processes.
 """
 
 import time
@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Protocol
 
-from optrace.diagnose.reduce.probe import Acceptance, Refusal, ask_reference, judge_kernel
+from optrace.diagnose.reduce.probe import AcceptedByReference, RefusedByReference, ask_reference, judge_kernel
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.workers.death import WorkerDeath
@@ -27,37 +27,37 @@ class OutOfTime(Exception):
 
 
 class FailureSearch(Protocol):
-    """A search for a simpler variant that fails in the same way. `best` is the simplest one so far."""
+    """A search for a simpler variant that fails in the same way. `simplest_failing` is the simplest one so far."""
 
-    best: Variant
+    simplest_failing: Variant
     has_reference: bool
 
-    def try_variant(self, variant: Variant) -> bool:
+    def adopt_if_same_failure(self, variant: Variant) -> bool:
         """If the variant is valid and fails in the same way, make it the best. Return whether it did."""
 
 
 def is_same_failure(first: Verdict, second: Verdict) -> bool:
     """Return whether two verdicts show the same kind of failure. Sizes, positions and magnitudes do not count."""
     # `origin` is the exception's class and line, or the way in which the process died.
-    fields = ("status", "cause", "origin", "is_in_backward")
+    fields = ("status", "cause", "crash_or_exception", "is_in_backward")
     return all(getattr(first, field) == getattr(second, field) for field in fields)
 
 
 def ask_reference_in(
     pool: WorkerPool, case: Case, uses_reference: bool, with_values: bool = False
-) -> Acceptance | Refusal:
+) -> AcceptedByReference | RefusedByReference:
     """Run only the reference, in a worker, and return whether it accepts the case. A crash counts as a refusal."""
     answer = pool.run(partial(ask_reference, uses_reference=uses_reference, with_values=with_values), case)
-    return Refusal(answer.verdict().reason) if isinstance(answer, WorkerDeath) else answer
+    return RefusedByReference(answer.verdict().reason) if isinstance(answer, WorkerDeath) else answer
 
 
 class ReductionState:
-    """`best` is the latest variant that failed as the original does, and `verdict` is the verdict on it.
+    """`simplest_failing` is the latest variant that failed as the original does, and `verdict` is the verdict on it.
 
     Answers are remembered, so no variant runs twice. After the deadline, trying a variant raises `OutOfTime`.
     """
 
-    def __init__(self, pool: WorkerPool, original: Variant, acceptance: Acceptance, deadline: float) -> None:
+    def __init__(self, pool: WorkerPool, original: Variant, acceptance: AcceptedByReference, deadline: float) -> None:
         self._pool = pool
         self._original_acceptance = acceptance
         self._deadline = deadline
@@ -65,25 +65,25 @@ class ReductionState:
         self._validity: dict[Hashable, bool] = {}
         self.has_reference = acceptance.has_reference
         self.time_limit: float | None = None  # seconds for the kernel, in place of the user's timeout
-        self.earlier_bests: list[Variant] = []  # oldest first
-        self.best = original
+        self.earlier_failing: list[Variant] = []  # oldest first
+        self.simplest_failing = original
         self.verdict = self.judge_past_deadline(original)
 
     @property
-    def kernel_runs(self) -> int:
+    def kernel_run_count(self) -> int:
         return len(self._verdicts)
 
-    def try_variant(self, variant: Variant) -> bool:
+    def adopt_if_same_failure(self, variant: Variant) -> bool:
         """If the variant is valid and fails in the same way, make it the best. Return whether it did."""
         verdict = self.judge(variant)
-        if not (is_same_failure(verdict, self.verdict) and self.is_valid(variant)):
+        if not (is_same_failure(verdict, self.verdict) and self.is_accepted_by_reference(variant)):
             return False
-        self.earlier_bests.append(self.best)
-        self.best = variant
+        self.earlier_failing.append(self.simplest_failing)
+        self.simplest_failing = variant
         self.verdict = verdict
         return True
 
-    def is_valid(self, variant: Variant) -> bool:
+    def is_accepted_by_reference(self, variant: Variant) -> bool:
         """Return whether the reference accepts the variant."""
         self._check_deadline()
         case = variant.to_case()
@@ -92,7 +92,7 @@ class ReductionState:
             answer = ask_reference_in(self._pool, case, self.has_reference)
             # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
             allowed = self._original_acceptance.resized_inputs
-            self._validity[key] = isinstance(answer, Acceptance) and answer.resized_inputs <= allowed
+            self._validity[key] = isinstance(answer, AcceptedByReference) and answer.resized_inputs <= allowed
         return self._validity[key]
 
     def judge(self, variant: Variant) -> Verdict:

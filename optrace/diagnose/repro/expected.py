@@ -18,18 +18,18 @@ EXPECTED_FILE = "expected.json"
 class SavedOutput(CaseFileStruct, frozen=True):
     """One value that the reference gave: a tensor or number with its values, or else the text of another value."""
 
-    tensor: Tensor | None = None
-    text: str | None = None
-    why_missing: str | None = None  # why there are no values to compare
+    description: Tensor | None = None
+    printed_form: str | None = None
+    why_no_values: str | None = None  # why there are no values to compare
     is_python_number: bool = False
 
 
 class SavedObservation(CaseFileStruct, frozen=True):
     """What one call of the reference returned, changed in its inputs, and stored in its arguments."""
 
-    result: dict[str, SavedOutput]
-    changed: dict[str, SavedOutput]
-    stored: dict[str, SavedOutput]
+    returned_values: dict[str, SavedOutput]
+    changed_inputs: dict[str, SavedOutput]
+    stored_in_arguments: dict[str, SavedOutput]
 
 
 class SavedGradients(CaseFileStruct, frozen=True):
@@ -42,12 +42,12 @@ class SavedGradients(CaseFileStruct, frozen=True):
 
 
 class Expectations(CaseFileStruct, frozen=True):
-    """The whole file. `observation` is filled in only if the case had a reference."""
+    """The whole file. `reference_call` is filled in only if the case had a reference."""
 
     generated_inputs: dict[str, StoredValues] = field(default_factory=dict)  # the inputs whose values the case lacks
-    observation: SavedObservation | None = None
+    reference_call: SavedObservation | None = None
     # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
-    observations_in_double: dict[str, SavedObservation] = field(default_factory=dict)
+    reference_calls_in_double: dict[str, SavedObservation] = field(default_factory=dict)
     gradients: dict[str, SavedGradients] = field(default_factory=dict)  # Each key says which gradients were asked for.
     is_builtin_reference: bool = False  # The reference was a framework's own op.
-    ref: tuple[str, ...] = ()  # It is ("float64",) if the user passed `--ref float64`, and else empty.
+    reference_names: tuple[str, ...] = ()  # It is ("float64",) if the user passed `--ref float64`, and else empty.

@@ -25,7 +25,7 @@ from optrace.store.case import Case
 
 def find_gradient_requests(case: Case, options: ReplayOptions) -> list[GradientRequest]:
     """Return the requests that judging the kernel makes, and those that judging the reference in its place makes."""
-    if not inputs_needing_gradients(case.record, insists=options.grad):
+    if not inputs_needing_gradients(case.record, insists=options.requires_gradients):
         return []
     requests = []
     with WorkerPool(options) as pool:  # The kernel may damage its process, so no answer is computed in this one.
@@ -39,13 +39,13 @@ def find_gradient_requests(case: Case, options: ReplayOptions) -> list[GradientR
 def _note_requests(judges_reference: bool, executor: Executor, case: Case) -> list[GradientRequest]:
     requests: list[GradientRequest] = []
     with suppress(Unsupported, CaseError):
-        trial = executor.trial(case)
-        reference, gradient_reference = trial.reference or trial.reference_in_double, trial.gradient_reference()
+        trial = executor.set_up_trial(case)
+        reference, gradient_reference = trial.reference or trial.float64_only_reference, trial.gradient_reference()
         if reference and reference.implementation and gradient_reference:
             if judges_reference:
                 trial = replace(trial, kernel=reference.implementation, options=replace(trial.options, compile=False))
-            trial.gradients_from = _RequestNoter(gradient_reference, requests)
-            trial.verdict()
+            trial.substitute_gradient_reference = _RequestNoter(gradient_reference, requests)
+            trial.run_and_judge()
     return requests
 
 

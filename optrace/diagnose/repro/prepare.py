@@ -66,7 +66,7 @@ def prepare_script_data(case: Case, options: ReplayOptions) -> ScriptData:
     with WorkerPool(options) as pool:
         result = pool.run(partial(collect, with_reference=True), case)
         if not isinstance(result, ScriptData) and not (
-            options.impl or options.ref
+            options.kernel_modules or options.reference_names
         ):  # The built-in op may be what fails.
             result = pool.run(partial(collect, with_reference=False), case)
     if isinstance(result, ScriptData):
@@ -80,7 +80,7 @@ def _collect_in_worker(
 ) -> ScriptData | str:
     """Return the data, or the reason why there can be none."""
     try:
-        return _DataCollector(executor.trial(case, with_reference)).collect(requests)
+        return _DataCollector(executor.set_up_trial(case, with_reference)).collect(requests)
     except (Unsupported, CaseError) as error:
         return str(error)
 
@@ -91,8 +91,8 @@ class _DataCollector:
     def __init__(self, trial: Trial) -> None:
         self._case = trial.case
         self._reference = trial.reference
-        self._reference_in_double = trial.reference or trial.reference_in_double
-        self._ref = (FLOAT64_REFERENCE,) if trial.options.has_float64_reference else ()
+        self._reference_in_double = trial.reference or trial.float64_only_reference
+        self._ref = (FLOAT64_REFERENCE,) if trial.options.wants_builtins_in_float64 else ()
         self._gradient_reference = trial.gradient_reference()
         self._compute_dtype = declared_compute_dtype(trial.case.record, trial.options.device)
         self._files: values.ValueFiles = {}
@@ -103,14 +103,17 @@ class _DataCollector:
             record = map_tensors(self._case.record, self._encode_recorded)
             expectations = Expectations(self._generate_inputs())
         if self._reference:
-            observation = self._save(self._reference.observe())
+            observation = self._save(self._reference.run())
             expectations = replace(
-                expectations, observation=observation, is_builtin_reference=self._reference.is_builtin, ref=self._ref
+                expectations,
+                reference_call=observation,
+                is_builtin_reference=self._reference.is_builtin,
+                reference_names=self._ref,
             )
         # `can_widen` says whether any input or output is less precise than float64.
         if self._reference_in_double and can_widen(self._case.record):
             in_double = self._answers_in_double(self._reference_in_double)
-            expectations = replace(expectations, observations_in_double=in_double)
+            expectations = replace(expectations, reference_calls_in_double=in_double)
         if requests and self._gradient_reference:
             gradients: dict[str, SavedGradients] = {}
             for request in {gradients_key(request): request for request in requests}.values():
@@ -136,7 +139,7 @@ class _DataCollector:
         answers = {}
         for nudge in (None, *self._nudges()):
             try:
-                answers[str(nudge)] = self._save(reference.observe_in_double(nudge), nudge)
+                answers[str(nudge)] = self._save(reference.run_in_double(nudge), nudge)
             except Unsupported:
                 break
         return answers
@@ -185,16 +188,18 @@ class _DataCollector:
             return {name: self._save_output(output, nudge) for name, output in outputs.items()}
 
         return SavedObservation(
-            save_each(observation.result), save_each(observation.changed), save_each(observation.stored)
+            save_each(observation.returned_values),
+            save_each(observation.changed_inputs),
+            save_each(observation.stored_in_arguments),
         )
 
     def _save_output(self, output: ObservedValue, nudge: InputNudge | None) -> SavedOutput:
         tensor = None
-        if output.tensor:
-            tensor = Tensor(output.tensor.dtype, output.tensor.shape, rows=output.tensor.rows)
+        if output.description:
+            tensor = Tensor(output.description.dtype, output.description.shape, rows=output.description.rows)
             if output.array is not None and (nudge is None or output.array.size <= _MOST_NUDGED_ELEMENTS):
                 tensor = replace(tensor, values=self._encode(output.array, tensor))
-        return SavedOutput(tensor, output.text, output.why_missing, output.is_python_number)
+        return SavedOutput(tensor, output.printed_form, output.why_no_values, output.is_python_number)
 
     def _encode(self, array: Array, tensor: Tensor) -> StoredValues:
         """Encode values in a form that can be read without ml_dtypes and xxhash."""

@@ -55,20 +55,23 @@ class SavedReference:
     def is_builtin(self) -> bool:
         return self.expectations.is_builtin_reference
 
-    def observe(self) -> ObservedCall:
-        return self._load(self.expectations.observation)
+    def run(self) -> ObservedCall:
+        return self._load(self.expectations.reference_call)
 
-    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
-        return self._load(self.expectations.observations_in_double.get(str(nudge)))
+    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+        return self._load(self.expectations.reference_calls_in_double.get(str(nudge)))
 
     def _load(self, saved: SavedObservation | None) -> ObservedCall:
         if saved is None:
             raise Unsupported("the reference gave no such answer")
         inputs = self.case.record.tensors
         return ObservedCall(
-            {path: _load_output(self.case, path, output) for path, output in saved.result.items()},
-            {name: _load_output(self.case, name, output, inputs[name]) for name, output in saved.changed.items()},
-            {path: _load_output(self.case, path, output) for path, output in saved.stored.items()},
+            {path: _load_output(self.case, path, output) for path, output in saved.returned_values.items()},
+            {
+                name: _load_output(self.case, name, output, inputs[name])
+                for name, output in saved.changed_inputs.items()
+            },
+            {path: _load_output(self.case, path, output) for path, output in saved.stored_in_arguments.items()},
         )
 
 
@@ -113,5 +116,12 @@ def gradients_key_in_double(request: GradientRequest, change: SmallChange) -> st
 
 
 def _load_output(case: Case, name: str, saved: SavedOutput, declared: Tensor | None = None) -> ObservedValue:
-    array = FOLDER_VALUES.read(case.path, name, saved.tensor) if saved.tensor else None
-    return ObservedValue(saved.tensor, array, saved.text, saved.why_missing, saved.is_python_number, declared=declared)
+    array = FOLDER_VALUES.read(case.path, name, saved.description) if saved.description else None
+    return ObservedValue(
+        saved.description,
+        array,
+        saved.printed_form,
+        saved.why_no_values,
+        saved.is_python_number,
+        declared_in_case=declared,
+    )

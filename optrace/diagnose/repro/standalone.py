@@ -30,7 +30,7 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.errors import OptraceError, Unsupported
 from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation
-from optrace.replay.calling.placement import place_tensors
+from optrace.replay.calling.placement import place_for_implementation
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.options import ReplayOptions
@@ -43,12 +43,12 @@ from optrace.store.case import Case
 class Repro:
     """The case that is saved in `folder`, and the modules in which to find its kernel. `options` are replay's."""
 
-    def __init__(self, folder: Path, impl: Sequence[str] = (), **options: Any) -> None:
+    def __init__(self, folder: Path, impl: Sequence[str] = (), grad: bool = False, **options: Any) -> None:
         record = msgspec.json.decode((folder / CASE_FILE).read_bytes(), type=Record)
         self._expectations = msgspec.json.decode((folder / EXPECTED_FILE).read_bytes(), type=Expectations)
         self.case = Case(record, folder / CASE_FILE, record.op, source=SavedInputs(self._expectations.generated_inputs))
         self._impl = [_locate_kernel_file(name, folder.parent) for name in impl]
-        self._options = options
+        self._options: dict[str, Any] = options | {"requires_gradients": grad}
         _register_copy_as_optrace()
 
     def main(self) -> int:
@@ -58,14 +58,14 @@ class Repro:
             ReplayOptions(tuple(arguments.impl or self._impl), **self._options), not arguments.no_isolate
         )
         if arguments.json:
-            print(json.dumps(verdict.row() | {"cause": verdict.cause}))
+            print(json.dumps(verdict.json_row() | {"cause": verdict.cause}))
         else:
-            text = verdict.explained(f"{verdict.status.upper()} {self.case.op}")
+            text = verdict.with_headline(f"{verdict.status.upper()} {self.case.op}")
             print("".join(char if char.isprintable() else "?" for char in text))
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         if verdict.passed or (verdict.status == "ran" and not self._has_expected_values()):
             return 0
-        return 1 if verdict.fails() else 2
+        return 1 if verdict.fails_the_run() else 2
 
     def _judge(self, replay_options: ReplayOptions, isolates: bool) -> Verdict:
         """Return the verdict. `isolates` uses a child process, so a crash, a hang and even `exit(0)` are failures."""
@@ -85,7 +85,7 @@ class Repro:
         if record.random or record.uninitialised:
             return False
         has_recorded_outputs = any(tensor.has_values for tensor in record.outputs.values())
-        return self._expectations.observation is not None or (record.has_exact_inputs and has_recorded_outputs)
+        return self._expectations.reference_call is not None or (record.has_exact_inputs and has_recorded_outputs)
 
 
 def _register_copy_as_optrace() -> None:
@@ -111,8 +111,8 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
     kernel = executor.find_kernel(case)
     _check_that_numpy_has_the_dtypes(case.record, kernel)
     saved = SavedReference(case, expectations)
-    reference = saved if expectations.observation else None
-    replay_options = replace(executor.options, ref=expectations.ref)
+    reference = saved if expectations.reference_call else None
+    replay_options = replace(executor.options, reference_names=expectations.reference_names)
     trial = Trial(
         case,
         kernel,
@@ -120,16 +120,16 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
         replay_options,
         executor.monitor,
         judge_arrays=judge_arrays_of_bits,
-        reference_in_double=saved,
+        float64_only_reference=saved,
     )
     if expectations.gradients:
-        trial.gradients_from = SavedGradientReference(case, expectations)
-    return trial.verdict().for_case(case)
+        trial.substitute_gradient_reference = SavedGradientReference(case, expectations)
+    return trial.run_and_judge().for_case(case)
 
 
 def _check_that_numpy_has_the_dtypes(record: Record, kernel: Implementation) -> None:
-    # `place_tensors` gives each tensor the framework and the device in which the kernel will get it.
-    for tensor in place_tensors(record.tensors, kernel, None).values():
+    # `place_for_implementation` gives each tensor the framework and the device in which the kernel will get it.
+    for tensor in place_for_implementation(record.tensors, kernel, None).values():
         holds_only_bits = numpy_dtype(tensor.dtype).names is not None
         if tensor.framework == "numpy" and holds_only_bits:
             raise Unsupported(f"a NumPy array of {tensor.dtype} needs ml_dtypes, which is not installed")

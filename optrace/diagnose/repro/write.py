@@ -114,7 +114,7 @@ def _script_text(case: Case, replay_options: ReplayOptions) -> str:
     Text from the case goes only into comments, escaped. All other text is the user's own, and goes into literals.
     """
     module_search = ""
-    if not all(map(is_file_name, replay_options.impl)):
+    if not all(map(is_file_name, replay_options.kernel_modules)):
         module_search = f"sys.path.append({os.getcwd()!r})  # where the kernel's module was found\n"
     return _SCRIPT.format(
         data=_DATA_FOLDER,
@@ -127,14 +127,14 @@ def _script_text(case: Case, replay_options: ReplayOptions) -> str:
 
 
 def _options_not_default(replay_options: ReplayOptions) -> dict[str, Any]:
-    impl = [os.path.abspath(name) if is_file_name(name) else name for name in replay_options.impl]
+    impl = [os.path.abspath(name) if is_file_name(name) else name for name in replay_options.kernel_modules]
     options: dict[str, Any] = {
         "impl": impl,
         "device": replay_options.device,
         "compile": replay_options.compile,
         "criteria": replay_options.criteria,
     }
-    options["grad"] = replay_options.grad
+    options["grad"] = replay_options.requires_gradients
     if replay_options.timeout != DEFAULT_TIMEOUT:
         options["timeout"] = replay_options.timeout
     return {name: value for name, value in options.items() if value}

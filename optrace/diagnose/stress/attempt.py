@@ -23,16 +23,13 @@ class VariantToTry:
     variant: Variant
     description: str = ""  # what is special about it apart from its sizes, in words that follow "needs"
     procedure: Procedure = judge_once
-    make_other_call: Callable[[Variant], Variant | None] | None = (
-        None  # makes a second call, if the procedure takes one
-    )
+    # makes a second call, if the procedure takes one
+    make_other_call: Callable[[Variant], Variant | None] | None = None
     can_shrink: bool = True  # It is false if the second call does not follow from the first.
-    where_nan_is_valid: WhereNanIsValid = (
-        "nowhere"  # where the reference may give a new NaN, and the call is still valid
-    )
-    typical_result_magnitude: float = (
-        0.0  # of a result; errors that are within the rounding of such a value do not count
-    )
+    # where the reference may give a new NaN, and the call is still valid
+    where_nan_is_valid: WhereNanIsValid = "nowhere"
+    # of a result; errors that are within the rounding of such a value do not count
+    typical_result_magnitude: float = 0.0
     checks_gradients: bool = False
     uses_protected_memory: bool = False  # A buffer lies beside protected memory, so a stray access ends the process.
     # These are set once the attempt has run.

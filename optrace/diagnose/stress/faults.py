@@ -67,8 +67,8 @@ def investigate(
 def reduce_failure(call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> Fault:
     """Return the fault of an attempt that fails in a new process, with as small a case as there is time for."""
     shrinker, needs = _shrink(call, attempt, verdict)
-    smallest = replace(attempt, variant=shrinker.best)
-    if shrinker.best is attempt.variant:
+    smallest = replace(attempt, variant=shrinker.simplest_failing)
+    if shrinker.simplest_failing is attempt.variant:
         return _fault(call, attempt, verdict, needs)
     confirmed = _judge_in_new_process(call, smallest)
     if is_same_failure(confirmed, verdict):
@@ -85,7 +85,7 @@ def _reduce_hang(call: StressedCall, attempt: VariantToTry, verdict: Verdict) ->
         shrinker, needs = _shrink(call, attempt, verdict)
     finally:
         runner.time_limit = usual_limit
-    return _fault(call, replace(attempt, variant=shrinker.best), verdict, needs)
+    return _fault(call, replace(attempt, variant=shrinker.simplest_failing), verdict, needs)
 
 
 def _shrink(call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> tuple[AttemptShrinker, list[str]]:
@@ -97,7 +97,7 @@ def _shrink(call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> tupl
             shrinker.shrink()
         with _within_share_of_time_left(call, _SHARE_FOR_NEEDS):
             needs += shrinker.describe_needed_sizes()  # If the time runs out, the needs so far are kept.
-    return shrinker, needs or _sizes_as_needs(call, attempt, shrinker.best)
+    return shrinker, needs or _sizes_as_needs(call, attempt, shrinker.simplest_failing)
 
 
 def _sizes_as_needs(call: StressedCall, attempt: VariantToTry, variant: Variant) -> list[str]:

@@ -160,7 +160,7 @@ class OpStressTest:
         Raises `Unsupported` if that cannot be done, or if it changes the call's results.
         """
         whole = with_all_rows_stored(case)
-        if whole is not case and self._replay(whole).verdict.fails():
+        if whole is not case and self._replay(whole).verdict.fails_the_run():
             raise Unsupported("the call gives other results once the rows that it does not touch are cut away")
         return whole
 
@@ -198,12 +198,12 @@ class OpStressTest:
         verdict, seconds = self._replay(case)
         self._budget.start()  # Starting the first worker does not count.
         self._budget.count_job(sum(tensor.cut_to_touched_rows.count for tensor in case.record.tensors.values()))
-        if verdict.fails() and verdict.cause != "timeout" and self.job_runner.can_restart:
+        if verdict.fails_the_run() and verdict.cause != "timeout" and self.job_runner.can_restart:
             verdict, seconds = self._replay_in_new_process(case, verdict)
-        if verdict.fails():
+        if verdict.fails_the_run():
             self._report_recorded_failure(case, verdict, seconds)
         # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
-        if verdict.is_blocked:
+        if verdict.needs_user_action:
             self._note_untried(verdict)
         return verdict, seconds
 
@@ -215,7 +215,7 @@ class OpStressTest:
         """Replay a case that has failed. If it passes alone, wrong values were still a fault, of earlier calls."""
         self.job_runner.restart()
         result = self._replay(case)
-        if failure.status == "fail" and not result.verdict.fails():
+        if failure.status == "fail" and not result.verdict.fails_the_run():
             self._note_fault(self._result_for_sequences, fault_of_earlier_calls(Fault(failure, case)))
         return result
 
@@ -260,8 +260,8 @@ class OpStressTest:
         """Return the means to run variants of a case that has been judged, or None if its reference refuses it."""
         options = self.job_runner.options
         # A case from a JSON suite has no values of its own. Its golden has them.
-        if options.golden and case.in_suite:
-            case = with_golden(case, options.golden)
+        if options.golden_folder and case.in_suite:
+            case = with_golden(case, options.golden_folder)
         setup = self.job_runner.run(JobRequest(find_setup, case, calls_kernel=False))
         if setup is None or isinstance(setup, WorkerDeath):
             return None
@@ -312,7 +312,7 @@ class OpStressTest:
         # `description` is words for what is special about the attempt, such as "x transposed".
         description = attempt.description or describe_new_sizes(call, attempt.variant) or "the call"
         # One limit is kept for each line that raised (`origin`).
-        result.limits.setdefault(verdict.origin, f"{description}: {verdict.reason}")
+        result.limits.setdefault(verdict.crash_or_exception, f"{description}: {verdict.reason}")
 
     def _note_fault(self, result: FamilyResult, fault: Fault) -> None:
         repeat_result = self._results.get("repeat", result)

@@ -24,9 +24,8 @@ class FamilyResult:
     limits: dict[str, str] = field(default_factory=dict)  # a description of each, by the line that raised
     untried: Verdict | None = None  # why the family had nothing to try, or could judge nothing
     warning: str = ""  # names the first thing that optrace could not try or confirm
-    fails_strict_mode: bool = (
-        False  # Something was left untried that the user could have had tried, as by giving a reference.
-    )
+    # Something was left untried that the user could have had tried, as by giving a reference.
+    fails_strict_mode: bool = False
     is_finished: bool = True  # It is false if the time ran out first.
     _is_stopped: bool = False
 
@@ -50,7 +49,7 @@ class FamilyResult:
 
     @property
     def _is_blocked(self) -> bool:
-        return self.untried is not None and self.untried.is_blocked
+        return self.untried is not None and self.untried.needs_user_action
 
     def stop(self, why: Verdict) -> None:
         """End the family, because its tries prove nothing."""
@@ -79,7 +78,9 @@ class FamilyResult:
     def fails(self, strict: bool) -> bool:
         """Return whether this fails the run. With `strict`, so does a limit, or a family that could have been tried."""
         has_no_tries = not (self.tries or self.is_finished)
-        return self.verdict.fails() or (strict and (bool(self.limits) or self.fails_strict_mode or has_no_tries))
+        return self.verdict.fails_the_run() or (
+            strict and (bool(self.limits) or self.fails_strict_mode or has_no_tries)
+        )
 
     def row(self) -> dict[str, Any]:
         """Return the result as `--json` prints it."""

@@ -55,8 +55,8 @@ def _command_that_shows(
         words += ["--only", ",".join(families)]
     if settings.budget > DEFAULT_BUDGET:
         words += ["--budget", f"{settings.budget:g}"]
-    if options.golden and fault.reproduced_by != "stress":
-        words += ["--golden", str(options.golden)]
+    if options.golden_folder and fault.reproduced_by != "stress":
+        words += ["--golden", str(options.golden_folder)]
     if options.timeout != DEFAULT_TIMEOUT:
         words += ["--timeout", f"{options.timeout:g}"]
     if settings.seed:
@@ -66,14 +66,14 @@ def _command_that_shows(
 
 def command_line_flags(options: ReplayOptions) -> list[str]:
     """Return the command-line options that choose the same kernel, reference and way of judging."""
-    words = [word for module in options.impl for word in ("--impl", module)]
-    words += [word for module in options.ref for word in ("--ref", module)]
+    words = [word for module in options.kernel_modules for word in ("--impl", module)]
+    words += [word for module in options.reference_names for word in ("--ref", module)]
     if options.device:
         words += ["--device", options.device]
     if options.criteria:
         words += ["--criteria", ",".join(f"{name}={threshold}" for name, threshold in options.criteria.items())]
     if options.compile:
         words.append("--compile")
-    if options.grad:
+    if options.requires_gradients:
         words.append("--grad")
     return words

@@ -24,7 +24,7 @@ _SHORTEST_WORTH_NAMING = 9  # Most failures need a few elements, and that tells 
 
 
 class AttemptShrinker:
-    """A search for a smaller variant on which an attempt fails in the same way. `best` is the smallest so far."""
+    """A search for a smaller variant on which an attempt fails in the same way."""
 
     has_reference = True  # `TieShrinker`, which tries shorter lengths for one dimension, reads this.
 
@@ -32,19 +32,21 @@ class AttemptShrinker:
         self._call = call
         self._attempt = attempt
         self._generator = np.random.default_rng(0)
-        self.best = attempt.variant
+        self.simplest_failing = attempt.variant
         self.verdict = verdict
 
     def shrink(self) -> None:
         """Shrink each dimension, the longest first. Raises `OutOfTime` if the budget ends before that is done."""
-        dimensions = sorted(self._call.dimensions, key=lambda dimension: -dimension.tied_sizes.length_in(self.best))
+        dimensions = sorted(
+            self._call.dimensions, key=lambda dimension: -dimension.tied_sizes.length_in(self.simplest_failing)
+        )
         shrinkers = [TieShrinker(dimension.tied_sizes, self) for dimension in dimensions]
         for shrinker in shrinkers:
             shrinker.shrink_quickly()
         for shrinker in shrinkers:
             shrinker.keep_shortest_start()
 
-    def try_variant(self, variant: Variant) -> bool:
+    def adopt_if_same_failure(self, variant: Variant) -> bool:
         """If the variant can be made valid and then fails in the same way, make it the best. Return whether it did."""
         repaired = self._repair(variant)
         if repaired is None:
@@ -52,18 +54,18 @@ class AttemptShrinker:
         verdict = self._judge(repaired)
         if not is_same_failure(verdict, self.verdict):
             return False
-        self.best = repaired
+        self.simplest_failing = repaired
         self.verdict = verdict
         return True
 
     def describe_needed_sizes(self) -> Iterator[str]:
         """Yield a text such as "k = 257; 256 passes" for each dimension on whose length the failure depends."""
-        for dimension, length in self._call.lengths_in(self.best).items():
+        for dimension, length in self._call.lengths_in(self.simplest_failing).items():
             passing = self._nearby_passing_length(dimension, length)
             if passing is not None:
                 # An argument such as `k` is the name by which the kernel's author knows the size.
                 size = min(dimension.tied_sizes.equal_sizes, key=lambda size: not isinstance(size, IntArgumentPath))
-                yield f"{name_of_size(self.best.record, size)} = {length:,}; {passing:,} passes"
+                yield f"{name_of_size(self.simplest_failing.record, size)} = {length:,}; {passing:,} passes"
 
     def _nearby_passing_length(self, dimension: Dimension, length: int) -> int | None:
         # The subject's base is a small variant that passes.
@@ -75,21 +77,21 @@ class AttemptShrinker:
         if shorter > 0 and (passes_at_usual or length >= _SHORTEST_WORTH_NAMING):
             # If only one end matters, the failure needs the values there, and not the length.
             ends = [range(shorter)] if passes_at_usual else [range(shorter), range(dimension.step, length)]
-            shortened_variants = (dimension.tied_sizes.resize(self.best, (kept,)) for kept in ends)
+            shortened_variants = (dimension.tied_sizes.resize(self.simplest_failing, (kept,)) for kept in ends)
             if all(shortened and self._passes(self._repair(shortened)) for shortened in shortened_variants):
                 return shorter
         return usual if passes_at_usual else None
 
     def _redrawn(self, dimension: Dimension, length: int) -> Variant | None:
-        lengths = self._call.lengths_in(self.best) | {dimension: length}
+        lengths = self._call.lengths_in(self.simplest_failing) | {dimension: length}
         variant = self._call.variant_with_lengths(lengths, self._generator)
-        return variant.with_record(self.best.source_case.record) if variant else None
+        return variant.with_record(self.simplest_failing.source_case.record) if variant else None
 
     def _repair(self, variant: Variant) -> Variant | None:
         """Return the variant with the habits of the op's inputs restored, or None if its lengths are not allowed."""
         # A plain or a fenced attempt is one call. A sequence of calls needs room for other values and sizes.
         shortest = 1 if self._attempt.is_plain_call or self._attempt.uses_protected_memory else 2
-        old_lengths = self._call.lengths_in(self.best)
+        old_lengths = self._call.lengths_in(self.simplest_failing)
         for dimension, length in self._call.lengths_in(variant).items():
             if length != old_lengths[dimension] and (length % dimension.step or length < shortest):
                 return None

@@ -52,9 +52,8 @@ class Variant:
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, Array]  # of all inputs, except buffers that the call only writes
     integer_arguments: dict[IntArgumentPath, int]  # the integer arguments that may be sizes of their own
-    stride_and_count_arguments: dict[
-        IntArgumentPath, StrideOrCount
-    ]  # the integer arguments that follow a tensor's count or stride
+    # the integer arguments that follow a tensor's count or stride
+    stride_and_count_arguments: dict[IntArgumentPath, StrideOrCount]
 
     @classmethod
     def from_case(cls, case: Case, with_outputs: bool) -> Self:

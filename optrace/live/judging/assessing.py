@@ -43,11 +43,11 @@ def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict
     `overrun` says where that run wrote outside its inputs, if it did.
     """
     call_bytes = sum(tensor.nbytes for _, tensor in kernels_case.record.all_tensors)
-    if trial.options.has_float64_reference and call_bytes >= _LARGE_CALL_BYTES:
+    if trial.options.wants_builtins_in_float64 and call_bytes >= _LARGE_CALL_BYTES:
         _return_free_memory()
     observation = _observe(kernels_case)
-    observation.overrun = overrun
-    return trial.assess(observation)
+    observation.out_of_bounds_write = overrun
+    return trial.judge_observed_call(observation)
 
 
 def _return_free_memory() -> None:
@@ -83,7 +83,7 @@ def passes_without_evidence(actual: Any, expected: Any, looks_for_notes: bool) -
         verdict = judge_values([match], _DEFAULT_RULES, context_of=lambda name: context)
     except _EvidenceWanted:
         return False
-    return verdict.passed and not (verdict.notes or verdict.weak)
+    return verdict.passed and not (verdict.notes or verdict.could_hardly_fail)
 
 
 @np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.
@@ -102,13 +102,15 @@ def _observe(case: Case) -> ObservedCall:
     observation = observe_recording(case, with_values=True)
     record = case.record
     assert record.outcome is not None
-    for name, output in observation.changed.items():
-        output.declared = record.tensors[name]
+    for name, output in observation.changed_inputs.items():
+        output.declared_in_case = record.tensors[name]
     for path, leaf in leaf_nodes(record.outcome.result, "result"):
         if tag_of(leaf) == "tensor":
-            output = observation.result[path]
-            output.is_argument = leaf["tensor"] in record.tensors
+            output = observation.returned_values[path]
+            output.is_returned_argument = leaf["tensor"] in record.tensors
             # A tensor's `group` names the one whose memory it shares.
-            shared_with = leaf["tensor"] if output.is_argument else record.outcome.tensors[leaf["tensor"]].group
-            output.aliased_input = shared_with if shared_with in record.tensors else None
+            shared_with = (
+                leaf["tensor"] if output.is_returned_argument else record.outcome.tensors[leaf["tensor"]].group
+            )
+            output.input_sharing_memory = shared_with if shared_with in record.tensors else None
     return observation

@@ -66,7 +66,7 @@ class LiveCaller:
     ) -> tuple[Any, dict[str, Any] | None]:
         record, containers = self._record, inputs.signature.container_positions
         tensors_by_name = dict(zip(record.tensors, tensors, strict=True))
-        build_value = ArgumentBuilder(tensors_by_name, self.implementation.modules)
+        build_value = ArgumentBuilder(tensors_by_name, self.implementation.modules_with_classes)
         arguments = [build_value(node) for _, node in record.named_arguments]
         args, kwargs = self._bind(record, arguments, tensors_by_name)
         stored_tensors = StoredTensors(containers, arguments) if containers else None
@@ -87,7 +87,7 @@ class LiveCaller:
 
     def _bind(self, record: Record, arguments: list[Any], tensors: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         return bind_arguments(
-            self.implementation, record, arguments, ArgumentBuilder(tensors, self.implementation.modules)
+            self.implementation, record, arguments, ArgumentBuilder(tensors, self.implementation.modules_with_classes)
         )
 
 

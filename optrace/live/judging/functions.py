@@ -40,7 +40,7 @@ class UserFunctions:
         self.program_scope = program_scope
         has_float64 = FLOAT64_REFERENCE in options.ref
         self.replay_options = ReplayOptions(
-            ref=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria)
+            reference_names=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria)
         )
         reference_modules = [module for module in options.ref if module != FLOAT64_REFERENCE]
         with program_scope.left_for_a_while():
@@ -86,7 +86,7 @@ def with_programs_classes(implementation: Implementation, record: Record) -> Imp
     if not names:
         return implementation
     extended = copy(implementation)
-    extended.modules = [*implementation.modules, *_modules_that_define(names)]
+    extended.modules_with_classes = [*implementation.modules_with_classes, *_modules_that_define(names)]
     return extended
 
 

@@ -95,7 +95,10 @@ class JudgedCall:
             try:
                 self._run(plan.kernel or plan.programs_function(self._call), self._second_run)
             except FunctionRaised as error:
-                return CallVerdict(Verdict("error", str(error), origin=error.origin), runs.case_of(runs.programs_run))
+                return CallVerdict(
+                    Verdict("error", str(error), crash_or_exception=error.class_and_line),
+                    runs.case_of(runs.programs_run),
+                )
             return self._compare(self._second_run, runs.programs_run)
         except (Unsupported, CaseError) as error:
             return CallVerdict(plan.verdict_on_unjudged(self._call, runs.case_of(runs.programs_run), error))
@@ -105,7 +108,7 @@ class JudgedCall:
         if self._plan.needs_gradients and self._gradients_pass_quick_check():
             return None
         case = self._runs.case_of(self._runs.programs_run)
-        return CallVerdict(self._plan.make_trial(self._call, case).verdict(), case)
+        return CallVerdict(self._plan.make_trial(self._call, case).run_and_judge(), case)
 
     def _judge_swapped(self, has_raised: bool) -> CallVerdict | None:
         """Judge the kernel's run in the program, by a run of the program's function on the copies."""
@@ -122,7 +125,7 @@ class JudgedCall:
                 return judgement
         # An exception may not be the kernel's: activation checkpointing raises one to stop early. So it must recur.
         case = self._runs.case_of(self._second_run)
-        verdict = plan.make_trial(self._call, case).verdict()
+        verdict = plan.make_trial(self._call, case).run_and_judge()
         if has_raised and verdict.passed:
             return CallVerdict(Verdict("skipped", "the kernel raised in the program, and not when it ran again"))
         return CallVerdict(verdict, case)
@@ -164,7 +167,7 @@ class JudgedCall:
         """Make a second run. Raises `Unsupported` if the function declines, and `FunctionRaised` if it raises."""
         plan, runs = self._plan, self._runs
         if plan.may_functions_import:
-            caller.implementation.enter_scope()  # The function then finds the modules in its own folder.
+            caller.implementation.enter_import_scope()  # The function then finds the modules in its own folder.
         try:
             if runs.layout.pool_indices:
                 runs.run_with_pools(caller, run)

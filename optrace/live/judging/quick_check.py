@@ -27,8 +27,8 @@ from optrace.runtime.flatten import ArgumentScanner, CacheKey
 from optrace.runtime.key_to_json import to_node
 from optrace.runtime.types import type_cache
 
-# What the quick check demands: the expected bits; or values about which the judge would have no doubt; or values that it
-# would pass, though it might note that they have more rounding error than the expected ones.
+# What the quick check demands: the expected bits; or values about which the judge would have no doubt; or values that
+# it would pass, though it might note that they have more rounding error than the expected ones.
 Closeness: TypeAlias = Literal["same bits", "no doubt", "a pass"]
 # Takes the actual and the expected live tensor, and then their addresses. False decides nothing.
 _TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]

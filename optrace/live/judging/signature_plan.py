@@ -63,7 +63,7 @@ def find_kernel_and_reference(
     if kernel is None and reference is None:
         # This raises for a built-in op that must not be run again, such as one that reads a file.
         is_builtin = find_builtin_on("cpu" if options.ref else None, record) is not None
-        if options.ref and not (is_builtin and user_functions.replay_options.has_float64_reference):
+        if options.ref and not (is_builtin and user_functions.replay_options.wants_builtins_in_float64):
             raise NoImplementation(f"--ref does not implement {record.op}")
         if record.random:
             raise RandomResult("its result is random")
@@ -150,16 +150,16 @@ class SignaturePlan:
     def _can_call_directly(self, implementation: Implementation) -> bool:
         """Return whether the function takes the program's kind of tensors, and wants no buffers for its results."""
         record = self.signature.record
-        if implementation.takes_outputs(record):
+        if implementation.wants_output_buffers(record):
             return False
-        wanted = implementation.framework
+        wanted = implementation.wanted_framework
         return wanted is None or {tensor.framework for tensor in record.tensors.values()} == {wanted}
 
     def _make_executor(self, kernel: LiveCaller, reference: LiveCaller | None) -> Executor:
         """Return the part of replay that makes trials and verdicts, set up with these functions."""
         kernels = _OneImplementation(kernel.implementation)
         references = None if reference is None else _OneImplementation(reference.implementation)
-        return Executor(self.user_functions.replay_options, kernels=kernels, references=references)
+        return Executor(self.user_functions.replay_options, kernel_finder=kernels, reference_finder=references)
 
     def verdict_on_unjudged(self, call: LiveCall, case: Case, error: Unsupported | CaseError) -> Verdict:
         """Return replay's verdict on a case that this error kept from being judged."""
@@ -168,14 +168,14 @@ class SignaturePlan:
 
     def make_trial(self, call: LiveCall, case: Case) -> Trial:
         """Return replay's trial of the kernel on a case whose outcome is that of the program's function."""
-        trial = self._make_executor(self.kernel or self.programs_function(call), self.reference).trial(case)
+        trial = self._make_executor(self.kernel or self.programs_function(call), self.reference).set_up_trial(case)
         trial.checks_gradients = self.needs_gradients
         if trial.reference is None and self.kernel is None and self.has_ref_option:
             raise NoImplementation(f"--ref cannot run {case.op} on the CPU")
-        if trial.reference is None and trial.reference_in_double is None:
+        if trial.reference is None and trial.float64_only_reference is None:
             # The program's function then gives the gradients to expect, and results in float64 where there is doubt.
             function = self.programs_function(call)
-            trial.reference_in_double = self._make_executor(function, function).trial(case).reference
+            trial.float64_only_reference = self._make_executor(function, function).set_up_trial(case).reference
         return trial
 
 

@@ -16,7 +16,7 @@ from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.live.live_values import adapter_for
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Concealing, Copyable
-from optrace.replay.checking.overwrites import required_updates
+from optrace.replay.checking.overwrites import inputs_the_op_must_update
 from optrace.runtime import adapters, stack
 
 
@@ -55,7 +55,7 @@ class SwappedFunction:
         is_in_own_scope = plan.may_functions_import  # where the kernel's own imports are found
         with plan.user_functions.program_scope.left_for_a_while() if is_in_own_scope else nullcontext():
             if is_in_own_scope:
-                implementation.enter_scope()
+                implementation.enter_import_scope()
             if not hasattr(adapter, "call_below_autograd"):
                 return implementation.function(*args, **kwargs)
             concealing = cast("Concealing", adapter)
@@ -69,10 +69,10 @@ class SwappedFunction:
         """Return the arguments with a copy of each tensor that the kernel may overwrite, as its `clobbers=` says."""
         assert self._plan.kernel is not None
         record = self._inputs.signature.record
-        clobbered = self._plan.kernel.implementation.clobbered_inputs(record)
+        clobbered = self._plan.kernel.implementation.overwritable_inputs(record)
         if not clobbered:
             return arguments
-        names = clobbered - required_updates(record)
+        names = clobbered - inputs_the_op_must_update(record)
         copies = {}
         for (name, tensor), live in zip(record.tensors.items(), self._inputs.tensors, strict=True):
             adapter = adapter_for(live)

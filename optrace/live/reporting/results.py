@@ -77,7 +77,7 @@ class WatchResults:
         if self:
             return headline
         explaining = self.failures or [verdict for verdict, _ in self.tallies if not verdict.passed]
-        lines = [verdict.explained(f"{verdict.status} {verdict.path or verdict.op}") for verdict in explaining]
+        lines = [verdict.with_headline(f"{verdict.status} {verdict.path or verdict.op}") for verdict in explaining]
         return "\n".join([headline, *lines])
 
     def __repr__(self) -> str:
@@ -85,5 +85,5 @@ class WatchResults:
 
 
 def _key_of(verdict: Verdict) -> Hashable:
-    flags = (verdict.weak, verdict.lacks_reference)
+    flags = (verdict.could_hardly_fail, verdict.lacks_reference)
     return verdict.op, verdict.status, verdict.reason, verdict.cause, verdict.path, tuple(verdict.notes), flags

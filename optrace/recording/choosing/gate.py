@@ -20,9 +20,8 @@ class ScopeGate:
     def __init__(self, scope: ChosenCalls) -> None:
         self.scope = scope
         self._is_open = False
-        self.is_outside_chosen_steps = (
-            False  # whether it is closed until the next `refresh` at least, so that no op need be seen
-        )
+        # whether it is closed until the next `refresh` at least, so that no op need be seen
+        self.is_outside_chosen_steps = False
         self._step = 0  # the current step, as of the last `refresh`
         self._step_source = StepSource.NOTHING
         self._is_step_chosen = False

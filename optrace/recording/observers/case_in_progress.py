@@ -60,10 +60,8 @@ class CaseInProgress:
         # The case that `id` names is either an earlier one, or an unfinished one that was written for this call.
         self.earlier_case: CaseOnDisk | None = None
         self.unfinished: UnfinishedCase | None = None
-        self.checks_its_files = (
-            True  # whether this call looks for its files on disk, and does not only trust `earlier_case`
-        )
-        self.earlier_outputs: OutputSignature | None = (
-            None  # for a case without values, the outputs that `earlier_case` has
-        )
+        # whether this call looks for its files on disk, and does not only trust `earlier_case`
+        self.checks_its_files = True
+        # for a case without values, the outputs that `earlier_case` has
+        self.earlier_outputs: OutputSignature | None = None
         self.launch_watch: LaunchWatch | None = None  # sees whether the kernels that the call launches use TF32

@@ -95,7 +95,7 @@ class TensorNamer:
             is_written = first.role in _WRITING_ROLES or repeated.role in _WRITING_ROLES
             self._tensors[name] = replace(first, role="inout" if is_written else None)
 
-    def place_tensors(self) -> dict[str, Tensor]:
+    def place_for_implementation(self) -> dict[str, Tensor]:
         """Give each tensor that shares memory its group and offset, and return all that this namer has named."""
         for name, index in self.first_occurrences.items():
             link = self._links.get(index)

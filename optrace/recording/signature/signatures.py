@@ -64,9 +64,8 @@ class Signature(TensorTable):
         self.descriptions = finder.tensors  # one for each occurrence
         self.alias_finder = finder
         self.aliasing = aliasing
-        self.snapshot_framework_settings = (
-            snapshot_framework_settings  # returns a value that changes whenever `state` would
-        )
+        # returns a value that changes whenever `state` would
+        self.snapshot_framework_settings = snapshot_framework_settings
         hints = dict(key.hints) if callable(op.hints) else op.hints
         self.has_row_hints = any(hint.has_rows for hint in hints.values())
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)

@@ -21,7 +21,7 @@ class TensorTable:
     def __init__(self, namer: TensorNamer) -> None:
         # The namer has named each tensor after the argument that it first occurs in. This adds where it lies in any
         # memory that it shares with others.
-        self.tensors = namer.place_tensors()
+        self.tensors = namer.place_for_implementation()
         # For each tensor of which a call touches only some rows, the names of the hints that say which.
         self.row_hints = namer.row_hints
         self._all_descriptions = namer.descriptions

@@ -103,7 +103,7 @@ def _default_or_none(parameter: Parameter) -> Any:
 def _positional_capacity(implementation: Implementation, record: Record) -> float:
     """Return how many positional arguments the function takes, besides those that it will get by name."""
     given_by_name = {*record.params, *record.kwargs}
-    if implementation.takes_outputs(record):  # It wants buffers for its results, in a parameter of this name.
+    if implementation.wants_output_buffers(record):  # It wants buffers for its results, in a parameter of this name.
         given_by_name.add("outputs")
     kinds = [parameter.kind for name, parameter in implementation.parameters.items() if name not in given_by_name]
     if Parameter.VAR_POSITIONAL in kinds:

@@ -32,32 +32,33 @@ class Implementation:
     """A kernel or a reference.
 
     `modules` are the user's modules in which the classes of arguments are looked for. `claim` holds the arguments of
-    the function's `@optrace.implements`, if it has one. `scope` holds the `sys.path` and the packages that its module
-    must see. A built-in implementation is a framework's own op, such as ATen's. `note` is a remark for the user,
-    which is added to the verdict if it passes.
+    the function's `@optrace.implements`, if it has one. `import_scope` holds the `sys.path` and the packages that its
+    module must see. A built-in implementation is a framework's own op, such as ATen's. `note_on_pass` is a remark for
+    the user, which is added to the verdict if it passes.
     """
 
     def __init__(
         self,
         function: Any,
-        modules: Sequence[ModuleType] = (),
+        modules_with_classes: Sequence[ModuleType] = (),
         claim: Claim | None = None,
-        scope: ImportScope | None = None,
+        import_scope: ImportScope | None = None,
         is_builtin: bool = False,
-        note: str = "",
+        note_on_pass: str = "",
     ) -> None:
         # A kernel such as Triton's is launched, not called. For such a kernel, this is the adapter that can launch it.
         kernels = adapters.kernels_of(function)
         self.function: Function = kernels.launcher(function) if kernels else function
-        self.source = qualified_name(kernels.function_of(function) if kernels else function)  # `module:function`
+        # `module:function`
+        self.qualified_name = qualified_name(kernels.function_of(function) if kernels else function)
         self.takes_all_params = kernels is not None  # A launched kernel's options are not in any signature.
-        self.modules = modules
-        self.framework = claim.framework if claim else None  # in which the function asks for its tensors
+        self.modules_with_classes = modules_with_classes
+        self.wanted_framework = claim.framework if claim else None  # in which the function asks for its tensors
         self.criteria = claim.criteria if claim else {}  # the thresholds for its errors
         self._clobbers = claim.clobbers if claim else ()  # the arguments that it may overwrite
-        self.scope = scope
+        self.import_scope = import_scope
         self.is_builtin = is_builtin
-        self.note = note
+        self.note_on_pass = note_on_pass
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -70,17 +71,17 @@ class Implementation:
         function = inspect.unwrap(self.function)
         module_globals = getattr(function, "__globals__", {})
         names_in_code = function.__code__.co_names if hasattr(function, "__code__") else ()
-        package = sys.modules.get(self.source.partition(":")[0].partition(".")[0])
+        package = sys.modules.get(self.qualified_name.partition(":")[0].partition(".")[0])
         used = [package, *(module_globals.get(name) for name in names_in_code)]
         return _framework_among(used) or _framework_among(module_globals.values()) or "numpy"
 
-    def enter_scope(self, with_working_folder: bool = False) -> None:
+    def enter_import_scope(self, with_working_folder: bool = False) -> None:
         """Make imports resolve as the function's module expects, and perhaps go to the folder that it chose."""
-        if self.scope is None:
+        if self.import_scope is None:
             return
-        self.scope.enter()
-        if with_working_folder and self.scope.working_folder:
-            os.chdir(self.scope.working_folder)
+        self.import_scope.enter()
+        if with_working_folder and self.import_scope.working_folder:
+            os.chdir(self.import_scope.working_folder)
 
     def accepts(self, args: list[Any], kwargs: dict[str, Any]) -> bool:
         """Return False if the function's signature shows that it cannot take these arguments."""
@@ -92,20 +93,24 @@ class Implementation:
             return False
         return True
 
-    def is_recorded_in(self, record: Record) -> bool:
+    def is_recorded_function_of(self, record: Record) -> bool:
         """Return whether this is the function whose call the case has. The package of its module is ignored.
 
         All lambdas of one scope have the same name, and so have all closures from one factory. Such a function counts
         only if it is also decorated as the case's op, or if one of its modules has it under the op's name.
         """
-        if self.source != record.source and _without_package(self.source) != _without_package(record.source):
+        if self.qualified_name != record.source and _without_package(self.qualified_name) != _without_package(
+            record.source
+        ):
             return False
         if not self._may_have_namesakes:
             return True
         decorated_op = getattr(self.function, "__optrace_op__", None)  # `@optrace.op` sets this attribute.
         if decorated_op is not None:
             return bool(decorated_op.name == record.op)
-        return any(vars(module).get(record.op.rpartition(".")[2]) is self.function for module in self.modules)
+        return any(
+            vars(module).get(record.op.rpartition(".")[2]) is self.function for module in self.modules_with_classes
+        )
 
     @cached_property
     def _may_have_namesakes(self) -> bool:
@@ -116,7 +121,7 @@ class Implementation:
         is_local = function.__qualname__.rpartition(".")[0].endswith("<locals>")
         return function.__name__ == "<lambda>" or (is_local and function.__closure__ is not None)
 
-    def clobbered_inputs(self, record: Record) -> set[str]:
+    def overwritable_inputs(self, record: Record) -> set[str]:
         """Return the names of the input tensors that the function may overwrite, as its `clobbers=` declares.
 
         `clobbers` may use the names in the case, or the names of the function's own parameters.
@@ -134,7 +139,7 @@ class Implementation:
                 raise MistypedName(f"clobbers names {name!r}, which is no argument{did_you_mean(name, arguments)}")
         return clobbered
 
-    def takes_outputs(self, record: Record) -> bool:
+    def wants_output_buffers(self, record: Record) -> bool:
         """Return whether the function wants buffers for its results, in a parameter called `outputs`.
 
         It does not if the case has a value of that name itself.

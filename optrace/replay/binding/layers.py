@@ -41,7 +41,7 @@ class RecordedLayer(NamedTuple):
         """Return the function that runs the case on this class."""
         return cast("LayerRunning", adapters.load(self.framework)).forward_of(cls, self.record.random)
 
-    def find_in(self, module: ModuleType) -> Function | None:
+    def find_forward_in(self, module: ModuleType) -> Function | None:
         """Return the `forward` of the class that the user's module offers under the layer's name, or None."""
         cls = find_offered(module, self.class_path)
         if not is_layer_class(cls) or is_unrelated_namesake(cls, self.class_name, self.attributes):
@@ -51,7 +51,7 @@ class RecordedLayer(NamedTuple):
     def is_only_imported_by(self, module: ModuleType) -> bool:
         return is_layer_class(follow_path(module, self.class_path)) and not find_offered(module, self.class_path)
 
-    def find_among_parts(self, modules: Sequence[ModuleType]) -> Function | None:
+    def find_forward_in_used_classes(self, modules: Sequence[ModuleType]) -> Function | None:
         """Return the `forward` of the class that would rebuild this layer inside one of the modules' own, or None."""
         adapters.load(self.framework)  # The framework's own layers are found only once it is imported.
         try:
@@ -60,7 +60,7 @@ class RecordedLayer(NamedTuple):
             return None
         return self.forward_of(cls) if is_layer_class(cls) else None
 
-    def find_in_framework(self) -> Function | None:
+    def find_forward_in_framework(self) -> Function | None:
         """Return the layer's `forward` if it and all that it contains are the framework's own, or else None."""
         if not self.class_name.startswith(f"{self.framework}."):
             return None
@@ -68,10 +68,14 @@ class RecordedLayer(NamedTuple):
         # The layer's own hooks do not matter, since only its `forward` runs.
         parts = [node for name, node in self.attributes.items() if not name.endswith("_hooks")]
         named_values = map(find_in_imported_module, find_tagged(parts, "name"))
-        return self.find_among_parts(()) if all(map(adapters.is_harmless_framework_value, named_values)) else None
+        return (
+            self.find_forward_in_used_classes(())
+            if all(map(adapters.is_harmless_framework_value, named_values))
+            else None
+        )
 
 
-def layer_of(record: Record) -> RecordedLayer | None:
+def recorded_layer_of(record: Record) -> RecordedLayer | None:
     """Return the layer that was called, or None if the case is of another op."""
     first_argument: Any = record.args[0] if record.args and layer_or_tap_kind(record) == "layer" else None
     match first_argument:
@@ -80,9 +84,9 @@ def layer_of(record: Record) -> RecordedLayer | None:
     return None
 
 
-def function_for(record: Record, given: Any) -> Any:
+def forward_if_layer_class(record: Record, given: Any) -> Any:
     """Return the function that the user gave for a case. For a layer's case, a class stands for its `forward`."""
-    layer = layer_of(record)
+    layer = recorded_layer_of(record)
     return layer.forward_of(given) if layer and is_layer_class(given) else given
 
 

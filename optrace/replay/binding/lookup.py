@@ -9,10 +9,11 @@ A `Record` is the content of a case, and its `source` is the recorded function, 
 
 A *layer* is a part of a model, such as an `nn.Module`. A *tap* is an op that only records a value.
 
-A claim's `ops.entries` are the names and patterns that it lists. `layer_of` gives the layer of a layer's case, and
-`function_for` turns a layer's class into its `forward`. `find_among_parts` finds the `forward` of a class that the
-modules use and need not define. `is_recorded_in` says that a function is the very one that was recorded. `MistypedName`
-is raised for a name that looks like a slip, and `Unsupported` declines a case.
+A claim's `ops.entries` are the names and patterns that it lists. `recorded_layer_of` gives the layer of a layer's case,
+and `forward_if_layer_class` turns a layer's class into its `forward`. `find_forward_in_used_classes` finds the
+`forward` of a class that the modules use and need not define. `is_recorded_function_of` says that a function is the
+very one that was recorded. `MistypedName` is raised for a name that looks like a slip, and `Unsupported` declines a
+case.
 """
 
 import os
@@ -28,7 +29,7 @@ from optrace.model.record import Record
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.binding.implements import Claim, claims
 from optrace.replay.binding.import_scope import ImportScope
-from optrace.replay.binding.layers import defines_layer_among, function_for, layer_of
+from optrace.replay.binding.layers import defines_layer_among, forward_if_layer_class, recorded_layer_of
 from optrace.replay.binding.modules import import_user_module
 from optrace.replay.monitor import StageMonitor
 from optrace.runtime import adapters
@@ -42,7 +43,7 @@ class NoImplementation(Unsupported):
     """The error for an op that no module implements, or that none implements for this dtype."""
 
 
-class Implementations(Protocol):
+class ImplementationFinder(Protocol):
     """A place in which to look for the kernel, or for the reference, of a case."""
 
     def find(self, case: Case) -> Implementation:
@@ -80,7 +81,7 @@ class UserModules:
             for claim in module_claims:
                 if claim.covers_dtypes(dtypes):
                     return Implementation(
-                        function_for(case.record, claim.function), [module, *self._modules], claim, scope
+                        forward_if_layer_class(case.record, claim.function), [module, *self._modules], claim, scope
                     )
                 other_dtypes.update(claim.dtypes or ())
             if not module_claims and (implementation := self._find_without_claim(case, module, scope)):
@@ -97,8 +98,8 @@ class UserModules:
         if function is None:
             self._check_for_imported_function(case, module)
             return None
-        implementation = Implementation(function, [module, *self._modules], scope=scope)
-        if implementation.is_recorded_in(case.record):  # A pass would then prove nothing.
+        implementation = Implementation(function, [module, *self._modules], import_scope=scope)
+        if implementation.is_recorded_function_of(case.record):  # A pass would then prove nothing.
             self._check_for_mistyped_claims(case)
             _check_for_claims_in_other_modules(case.op, module)
         return implementation
@@ -108,7 +109,7 @@ class UserModules:
 
         A model's file is a module that defines a recorded layer. One that has claims is a file of kernels instead.
         """
-        layer = layer_of(case.record)
+        layer = recorded_layer_of(case.record)
         if layer is None:
             return None
         recorded_ops = _ops_recorded_with(case)
@@ -116,9 +117,9 @@ class UserModules:
             if not _claims_of(module) and defines_layer_among(module, recorded_ops):
                 scope.enter()
                 modules = [module, *self._modules]
-                if forward := layer.find_among_parts(modules):
+                if forward := layer.find_forward_in_used_classes(modules):
                     self._check_for_mistyped_claims(case)
-                    return Implementation(forward, modules, scope=scope)
+                    return Implementation(forward, modules, import_scope=scope)
         return None
 
     def _check_for_imported_function(self, case: Case, module: ModuleType) -> None:
@@ -133,7 +134,7 @@ class UserModules:
                 )
 
     def _explain_absence(self, case: Case) -> str:
-        layer = layer_of(case.record)
+        layer = recorded_layer_of(case.record)
         for module in self._modules:
             if layer and layer.is_only_imported_by(module):
                 return f"{module.__name__} only imports {case.op}; to let a case run it, list it in its __all__"
@@ -160,7 +161,7 @@ class UserModules:
 
 def _search_key(record: Record) -> Hashable:
     """Return all that the search for a case's implementation depends on."""
-    layer = layer_of(record)
+    layer = recorded_layer_of(record)
     return record.op, layer.class_name if layer else record.source, record.random, _input_dtypes(record)
 
 
@@ -202,7 +203,7 @@ def _ops_recorded_with(case: Case) -> set[str]:
     return {case.op, *os.listdir(op_folder.parent)}
 
 
-class SingleFunction:
+class OneFunctionForAllOps:
     """One function that is taken to implement every op. This is what `optrace.check` is given."""
 
     def __init__(self, function: Any) -> None:
@@ -214,7 +215,7 @@ class SingleFunction:
         its_claims = [claim for claim in claims if claim.function is self._function]
         if its_claims and not any(claim.covers_dtypes(dtypes) for claim in its_claims):
             raise NoImplementation(f"{case.op} is not implemented for {dtypes[0]}")
-        function = function_for(case.record, self._function)
+        function = forward_if_layer_class(case.record, self._function)
         return Implementation(function, self._class_modules(), its_claims[0] if its_claims else None)
 
     def _class_modules(self) -> list[ModuleType]:
@@ -238,14 +239,14 @@ def find_builtin_on(device: str | None, record: Record) -> Implementation | None
     Fitting may mean that other ops compute the result, and the implementation's `note` then says so.
     """
     _check_is_a_computation(record)
-    if layer := layer_of(record):
-        forward = layer.find_in_framework()
+    if layer := recorded_layer_of(record):
+        forward = layer.find_forward_in_framework()
         return Implementation(forward, is_builtin=True) if forward else None
     portable_ops = adapters.portable_ops(record.op)  # the adapter that knows how the op differs between devices
     if portable_ops is None:
         return find_builtin(record.op)
     function, note = portable_ops.port(record, device)
-    return Implementation(function, is_builtin=True, note=note)
+    return Implementation(function, is_builtin=True, note_on_pass=note)
 
 
 def _input_dtypes(record: Record) -> tuple[str, ...]:
@@ -317,8 +318,8 @@ def _function_names(record: Record, module: ModuleType) -> list[str]:
 
 def _find_layer_class(record: Record, module: ModuleType) -> Any:
     """Return the `forward` of the module's class if the case is of a layer with that name, or else None."""
-    layer = layer_of(record)
-    return layer.find_in(module) if layer else None
+    layer = recorded_layer_of(record)
+    return layer.find_forward_in(module) if layer else None
 
 
 def _find_custom_op(record: Record, module: ModuleType) -> Any:

@@ -54,15 +54,18 @@ def _import_in_new_scope(name: str, monitor: StageMonitor) -> UserModule:
         raise UsageError(f"{name}: no such file")
     scope = ImportScope(_folders_to_search(Path(os.path.abspath(name))) if is_file else [os.getcwd()])
     registered_before = _registered_ops()
-    monitor.enter(ProcessStage.IMPORTING)
+    monitor.begin_stage(ProcessStage.IMPORTING_USER_MODULES)
     try:
         # `stack.paused` keeps the calls that the module makes while it loads from being recorded.
-        with scope.loading(on_progress=lambda: monitor.enter(ProcessStage.IMPORTING)), stack.paused():
+        with (
+            scope.loading(on_progress=lambda: monitor.begin_stage(ProcessStage.IMPORTING_USER_MODULES)),
+            stack.paused(),
+        ):
             module = _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         message = "".join(format_exception_only(error)).strip()
         raise UsageError(f"cannot import {name}: {message}{explain_hidden_package(error)}") from error
-    monitor.enter(ProcessStage.PREPARING)
+    monitor.begin_stage(ProcessStage.OPTRACE_WORK)
     for op, definition in _registered_ops().items():
         if registered_before.get(op, definition) is not definition:
             raise UsageError(

@@ -34,8 +34,8 @@ _LARGEST_COPIED_BYTES = 1 << 16
 class GuardedBuffer:
     """The tensors that share one storage, built on their device.
 
-    `live` has the framework's tensors, by name. `number` tells the buffers of one call apart, so that their guards get
-    different patterns. `poisons_pools` chooses the filler of any pools: NaN, or else an ordinary number.
+    `live_tensors` has the framework's tensors, by name. `number` tells the buffers of one call apart, so that their
+    guards get different patterns. `poisons_pools` chooses the filler of any pools: NaN, or else an ordinary number.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class GuardedBuffer:
         self._block = block = HostBlock(tensors, GUARD_BYTES, filler)
         self._guard = Guard(block, number)
         self._fill(initial_values)
-        self._storage, self.live = upload_block(block)
+        self._storage, self.live_tensors = upload_block(block)
         self._initial_locations = self._locations()
 
     def _fill(self, values: Callable[[str], Array]) -> None:
@@ -60,7 +60,7 @@ class GuardedBuffer:
         if self._initial_bytes is None:
             self._initial_digests = {name: self._digest_in(block.memory, name) for name in block.tensors}
 
-    def refill(self, values: Callable[[str], Array]) -> bool:
+    def try_to_overwrite_values(self, values: Callable[[str], Array]) -> bool:
         """Write other values into the same live tensors. Return False, and change nothing, if that cannot be done."""
         if self._pools:  # Overwriting a whole pool would take far longer than building a new one.
             return False
@@ -68,7 +68,7 @@ class GuardedBuffer:
         if overwrite is None or not self._has_one_upload() or self._locations() != self._initial_locations:
             return False
         self._fill(values)
-        overwrite(self._storage, self._block.memory, list(self.live.values()))
+        overwrite(self._storage, self._block.memory, list(self.live_tensors.values()))
         return True
 
     def is_surely_untouched(self) -> bool:
@@ -100,24 +100,24 @@ class GuardedBuffer:
         for name, tensor in self._block.tensors.items():
             if name in self._pools and self._was_resized(name):
                 continue  # Its rows may be gone. `find_stray_write` reports it.
-            after = observe_tensor(self.live[name], rows=tensor.rows if name in self._pools else None)
-            if tensor.role == "scratch" or after.array is None or after.tensor is None:
+            after = observe_tensor(self.live_tensors[name], rows=tensor.rows if name in self._pools else None)
+            if tensor.role == "scratch" or after.array is None or after.description is None:
                 continue
-            was_resized = after.tensor.shape != tensor.shape
-            if tensor.role == "out" or was_resized or self._has_changed(name, after.array, after.tensor):
-                written[name] = ObservedValue(after.tensor, after.array, declared=tensor)
+            was_resized = after.description.shape != tensor.shape
+            if tensor.role == "out" or was_resized or self._has_changed(name, after.array, after.description):
+                written[name] = ObservedValue(after.description, after.array, declared_in_case=tensor)
         return written
 
-    def find_overrun(self) -> str | None:
+    def find_out_of_bounds_write(self) -> str | None:
         """Say where the call wrote outside the tensors, if it did."""
         if any(map(self._was_resized, self._block.tensors)):
             return None  # A tensor that the call resized may rightly have grown into a guard.
         if self._pools:
             with suppress(Unsupported):  # The call has freed the storage.
-                return self._guard.find_overrun(self._read_range)
+                return self._guard.find_out_of_bounds_write(self._read_range)
             return None
         memory = self._read_storage()
-        return None if memory is None else self._guard.find_overrun(memory.__getitem__)
+        return None if memory is None else self._guard.find_out_of_bounds_write(memory.__getitem__)
 
     def find_stray_write(self) -> str | None:
         """Say where the call wrote to a row of a pool that it should not have touched, if it did."""
@@ -135,7 +135,7 @@ class GuardedBuffer:
         return None
 
     def _was_resized(self, name: str) -> bool:
-        return adapters.describe(self.live[name]).shape != self._block.tensors[name].shape
+        return adapters.describe(self.live_tensors[name]).shape != self._block.tensors[name].shape
 
     def _read_range(self, wanted: slice) -> Array:
         """Return some of the storage's bytes. No others are copied from its device."""
@@ -157,7 +157,9 @@ class GuardedBuffer:
         """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""
         locations = []
         for name, tensor in self._block.tensors.items():
-            locations.append(key_and_unique_address(adapters.load(tensor.framework), self.live[name], tensor.device))
+            locations.append(
+                key_and_unique_address(adapters.load(tensor.framework), self.live_tensors[name], tensor.device)
+            )
         return locations
 
     def _has_one_upload(self) -> bool:

@@ -34,7 +34,7 @@ class DeviceInUse(NamedTuple):
         adapter.sync(adapter.upload(np.zeros(1, np.uint8), self.name, False))
 
 
-def devices_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
+def accelerators_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
     """Return the devices of these tensors, in order, each once, and without the CPU."""
     devices = []
     for tensor in tensors:
@@ -43,7 +43,7 @@ def devices_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
     return list(dict.fromkeys(devices))
 
 
-def made_current(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
+def using_first_device(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
     """Return a context manager within which the first of the devices is its framework's current one."""
     # `accelerated` returns the framework's adapter, or None if the framework has no notion of a current device.
     if devices and (adapter := adapters.adapter_with_devices(devices[0].framework)):

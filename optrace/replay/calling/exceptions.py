@@ -15,7 +15,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class FunctionRaised(OptraceError):
-    """The error for an exception in the user's function. `origin` is that exception's class and line."""
+    """The error for an exception in the user's function. `class_and_line` is that exception's class and line."""
 
     def __init__(self, error: BaseException, suffix: str = "") -> None:
         frame = _users_frame(error)
@@ -24,7 +24,7 @@ class FunctionRaised(OptraceError):
         if error.__cause__ is not None and str(error.__cause__) not in message:
             message += f"; caused by {_message_of(error.__cause__)}"
         super().__init__(_shorten(message) + line + suffix + explain_hidden_package(error))
-        self.origin = type(error).__qualname__ + line
+        self.class_and_line = type(error).__qualname__ + line
 
 
 def _message_of(error: BaseException) -> str:

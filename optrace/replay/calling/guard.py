@@ -44,7 +44,7 @@ class Guard:
         block.memory.data[self._before] = self._pattern
         block.memory.data[self._after] = self._pattern
 
-    def find_overrun(self, read: Callable[[slice], Array]) -> str | None:
+    def find_out_of_bounds_write(self, read: Callable[[slice], Array]) -> str | None:
         """Say where the kernel wrote outside its tensors, if it did. `read` gives the block's bytes after the call."""
         names = " and ".join(self._block.tensors)
         if read(self._after).tobytes() != self._pattern:

@@ -69,7 +69,7 @@ def _is_known_tensor_class(cls: type) -> bool:
 
 def _observe_result_tensor(live: Any, arguments: Iterable[Any], copy: bool, rows: Rows | None) -> ObservedValue:
     output = observe_tensor(live, copy, rows)
-    output.is_argument = id(live) in map(id, arguments)
+    output.is_returned_argument = id(live) in map(id, arguments)
     return output
 
 
@@ -80,14 +80,14 @@ def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> O
     """
     tensor = adapters.describe(live)
     if tensor.unsupported:
-        return ObservedValue(tensor, why_missing=f"it is {tensor.unsupported}")
+        return ObservedValue(tensor, why_no_values=f"it is {tensor.unsupported}")
     adapter = adapters.load(tensor.framework)
     if rows is not None:
         tensor = replace(tensor, rows=rows)
     try:
         array = apply_conj_and_neg_flags(adapter.read(live) if rows is None else read_elements(live, tensor), tensor)
     except Unsupported as reason:
-        return ObservedValue(tensor, why_missing=str(reason))
+        return ObservedValue(tensor, why_no_values=str(reason))
     _, address = key_and_unique_address(adapter, live, tensor.device)
     return ObservedValue(tensor, array.copy("K") if copy else array, address=address)
 
@@ -102,8 +102,8 @@ def observe_recording(case: Case, with_values: bool) -> ObservedCall:
         stored = {path: _observe_leaf(node, recorded_tensor) for path, node in outcome.stored.items()}
     if not with_values:
         for output in result.values():
-            if not output.why_missing and not output.is_none:
-                output.why_missing = _INPUTS_NOT_KEPT
+            if not output.why_no_values and not output.is_none:
+                output.why_no_values = _INPUTS_NOT_KEPT
     changed = {name: recorded_tensor(name) for name in outcome.changed}
     return ObservedCall(result, changed, stored, lists_all_changes=with_values)
 
@@ -115,11 +115,11 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
             return ObservedValue(tensor, np.empty(tensor.cut_to_touched_rows.shape, numpy_dtype(tensor.dtype)))
         # `ignored` says why the recorded values are not the expected ones.
         if outcome and outcome.ignored:
-            return ObservedValue(tensor, why_missing=outcome.ignored)
+            return ObservedValue(tensor, why_no_values=outcome.ignored)
         if tensor.has_values:
             return ObservedValue(tensor, apply_conj_and_neg_flags(case.read_tensor(name, tensor), tensor))
     # `omitted` says why capture did not keep the values.
-    return ObservedValue(tensor, why_missing=tensor.stored_values.omitted or _INPUTS_NOT_KEPT)
+    return ObservedValue(tensor, why_no_values=tensor.stored_values.omitted or _INPUTS_NOT_KEPT)
 
 
 def _observe_tree(node: JsonNode, tensor_named: Callable[[str], ObservedValue]) -> dict[str, ObservedValue]:
@@ -135,11 +135,11 @@ def _observe_leaf(leaf: JsonNode, tensor_named: Callable[[str], ObservedValue]) 
     if tag == "tensor":
         return tensor_named(leaf[tag])
     if tag == "unknown":
-        return ObservedValue(why_missing=f"a {leaf[tag]} cannot be compared")
+        return ObservedValue(why_no_values=f"a {leaf[tag]} cannot be compared")
     if tag == "omitted" or (tag == _SCALAR_TAG and find_tagged(leaf["value"], "omitted")):
-        return ObservedValue(why_missing="its value was not kept")
+        return ObservedValue(why_no_values="its value was not kept")
     if isinstance(leaf, int | float) or tag in (*_NUMBER_TAGS, _SCALAR_TAG):
         array = np.asarray(ArgumentBuilder({})(leaf))
         if array.dtype.name in DTYPES:
             return ObservedValue(Tensor(array.dtype.name), array, is_python_number=tag != _SCALAR_TAG)
-    return ObservedValue(text=format_node(leaf))
+    return ObservedValue(printed_form=format_node(leaf))

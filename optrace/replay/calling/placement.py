@@ -12,13 +12,15 @@ from optrace.replay.binding.implementation import Implementation
 _UNPORTABLE_TRAITS = {"big_endian", "conj", "neg"}  # The last two mark views that PyTorch conjugates or negates lazily.
 
 
-def place_tensors(tensors: dict[str, Tensor], implementation: Implementation, device: str | None) -> dict[str, Tensor]:
+def place_for_implementation(
+    tensors: dict[str, Tensor], implementation: Implementation, device: str | None
+) -> dict[str, Tensor]:
     """Return the tensors as the implementation will get them. With no `device`, each stays on its recorded one."""
     is_host_call = all(tensor.device == "cpu" for tensor in tensors.values())
     placed = {}
     for name, tensor in tensors.items():
         # Take the framework that the function asks for, or else the recorded one, or else a guess from its code.
-        framework = implementation.framework or tensor.framework or implementation.likely_framework
+        framework = implementation.wanted_framework or tensor.framework or implementation.likely_framework
         # In a call on an accelerator, a host tensor (a scalar, a list of lengths) has to stay on the host.
         stays_on_host = "host" in tensor.traits or (tensor.device == "cpu" and not is_host_call)
         if framework == "numpy":

@@ -29,10 +29,10 @@ from optrace.replay.binding.arguments import bind_arguments
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.allocations import poisoned_allocations
 from optrace.replay.calling.buffer import GuardedBuffer
-from optrace.replay.calling.devices import DeviceInUse, check_for_faults, devices_of, made_current
+from optrace.replay.calling.devices import DeviceInUse, accelerators_of, check_for_faults, using_first_device
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_result, observe_tensor
-from optrace.replay.calling.placement import place_tensors
+from optrace.replay.calling.placement import place_for_implementation
 from optrace.replay.calling.pools.results import PoolResults
 from optrace.replay.calling.pools.rules import PoolRules
 from optrace.replay.calling.widening import values_to_build_from
@@ -76,43 +76,45 @@ class PreparedCall:
         self._implementation = implementation
         self._monitor = monitor
         self._device = device
-        implementation.enter_scope()
+        implementation.enter_import_scope()
         self._output_buffers = _output_buffers(case.record, implementation)
         self._recorded_tensors = case.record.tensors | self._output_buffers
         # Each tensor gets the framework and the device in which the implementation will take it.
-        self.tensors = place_tensors(self._recorded_tensors, implementation, device)
+        self.descriptions = place_for_implementation(self._recorded_tensors, implementation, device)
         self.frameworks = self._frameworks_in_use()
         self._devices = self._devices_in_use(device)
         with case.errors_as_unreadable():
             self._buffers = self._build_buffers()
-            self.live = {name: live for buffer in self._buffers for name, live in buffer.live.items()}
+            self.live_tensors = {name: live for buffer in self._buffers for name, live in buffer.live_tensors.items()}
             self._build_arguments(device)
 
     def _frameworks_in_use(self) -> set[str]:
-        if self.tensors:
-            return {tensor.framework for tensor in self.tensors.values() if tensor.framework}
+        if self.descriptions:
+            return {tensor.framework for tensor in self.descriptions.values() if tensor.framework}
         output_frameworks = (tensor.framework for tensor in self._case.record.outputs.values() if tensor.framework)
-        return {self._implementation.framework or next(output_frameworks, self._implementation.likely_framework)}
+        return {self._implementation.wanted_framework or next(output_frameworks, self._implementation.likely_framework)}
 
     def _devices_in_use(self, device: str | None) -> list[DeviceInUse]:
         """Return the devices, other than the CPU, of the call's tensors. Without any, return those of its results."""
-        if self.tensors:
-            return devices_of(self.tensors.values())
-        devices = devices_of(place_tensors(self._case.record.outputs, self._implementation, device).values())
+        if self.descriptions:
+            return accelerators_of(self.descriptions.values())
+        devices = accelerators_of(
+            place_for_implementation(self._case.record.outputs, self._implementation, device).values()
+        )
         for result_device in devices:
             result_device.wait()  # This raises `Unsupported` if there is no such device.
         return devices
 
     def _build_buffers(self) -> list[GuardedBuffer]:
-        check_buildable(self.tensors)
-        groups = storage_groups(self.tensors)
+        check_buildable(self.descriptions)
+        groups = storage_groups(self.descriptions)
         return [
             GuardedBuffer(group, self._initial_memory, number, self._poisons_pools)
             for number, group in enumerate(groups)
         ]
 
     def _initial_memory(self, name: str) -> Array:
-        tensor, recorded = self.tensors[name], self._recorded_tensors[name]
+        tensor, recorded = self.descriptions[name], self._recorded_tensors[name]
         if tensor.role == "out":
             # `cut_to_touched_rows` is the rows of a pool that the call touches. For any other tensor it is the whole.
             return poison_for(tensor.cut_to_touched_rows)
@@ -123,22 +125,24 @@ class PreparedCall:
     def _build_arguments(self, device: str | None) -> None:
         record, implementation = self._case.record, self._implementation
         # `build` turns an argument from the case's JSON into the Python object that it stands for.
-        build = ArgumentBuilder(self.live, implementation.modules, implementation.framework, device)
+        build = ArgumentBuilder(
+            self.live_tensors, implementation.modules_with_classes, implementation.wanted_framework, device
+        )
         recorded_arguments = record.named_arguments
         arguments = [build(recorded) for _, recorded in recorded_arguments]
         self.args, self.kwargs = bind_arguments(implementation, record, arguments, build)
-        if implementation.takes_outputs(record):
-            self.kwargs["outputs"] = [self.live[name] for name in _result_names(record)]
+        if implementation.wants_output_buffers(record):
+            self.kwargs["outputs"] = [self.live_tensors[name] for name in _result_names(record)]
         # The call may put new tensors into an argument, such as a cache object. Those count as outputs too.
         containers = container_arguments(recorded_arguments)
         self._stored_tensors = StoredTensors(containers, arguments) if containers else None
 
-    def use_tensors(self, live: dict[str, Any]) -> None:
-        """Build `args` and `kwargs` again, around these live tensors. `observe` does not see what is done to them."""
-        self.live = self.live | live
+    def rebuild_arguments_with(self, live: dict[str, Any]) -> None:
+        """Build `args` and `kwargs` again, around these tensors. What a call does to them is not observed."""
+        self.live_tensors = self.live_tensors | live
         self._build_arguments(self._device)
 
-    def refill(self, case: Case, names: Collection[str] | None = None) -> bool:
+    def try_to_overwrite_values(self, case: Case, names: Collection[str] | None = None) -> bool:
         """Write the values of `case`, which may differ from the first case only in them, into the same live tensors.
 
         Output buffers get poison again. With `names`, only the storages of those tensors are written. If this returns
@@ -148,19 +152,21 @@ class PreparedCall:
         if self._stored_tensors and self._stored_tensors.stored():
             return False
         self._case = case
-        buffers = [buffer for buffer in self._buffers if names is None or not buffer.live.keys().isdisjoint(names)]
+        buffers = [
+            buffer for buffer in self._buffers if names is None or not buffer.live_tensors.keys().isdisjoint(names)
+        ]
         with case.errors_as_unreadable():
-            return all(buffer.refill(self._initial_memory) for buffer in buffers)
+            return all(buffer.try_to_overwrite_values(self._initial_memory) for buffer in buffers)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def recorded_context(self) -> Iterator[None]:
         """Restore the settings of the recorded call, and pause capture. An exception becomes `FunctionRaised`."""
         with self._case.errors_as_unreadable():
             recorded_settings = restored_state(self._case.record, self.frameworks)
         working_folder = os.getcwd()
         try:
-            self._implementation.enter_scope(with_working_folder=True)
-            with recorded_settings, stack.paused(), made_current(self._devices):
+            self._implementation.enter_import_scope(with_working_folder=True)
+            with recorded_settings, stack.paused(), using_first_device(self._devices):
                 yield
         except (Exception, SystemExit) as error:  # The user's function may raise anything.
             check_for_faults(self._devices, self._monitor)
@@ -176,26 +182,26 @@ class PreparedCall:
             return ""
         return f"; the case calls {self._case.format_call()}"
 
-    def observe(self, function: Function | None = None, copy: bool = False) -> ObservedCall:
+    def call_and_observe(self, function: Function | None = None, copy: bool = False) -> ObservedCall:
         """Call the implementation, or `function` in its place, and return what it did.
 
         With `copy`, the observation shares no memory that a later call could write to.
         """
         if function is None:
             function = self._implementation.function
-        with self.running():
+        with self.recorded_context():
             with poisoned_allocations(self._devices, self._result_sizes):
                 result = await_if_async(function(*self.args, **self.kwargs))
             for device in self._devices:
                 device.wait()  # The function may have left work on other streams than the one that reads its results.
-            observation = self.observation_of(result, copy)
-        if observation.overrun:
-            self._monitor.distrust_process()  # The stray writes may have reached beyond the guards.
+            observation = self.observe_finished_call(result, copy)
+        if observation.out_of_bounds_write:
+            self._monitor.report_possible_damage()  # The stray writes may have reached beyond the guards.
         return observation
 
-    def observation_of(self, result: Any, copy: bool) -> ObservedCall:
-        """Return what a call on these arguments did, given what it returned. `copy` is as for `observe`."""
-        was_poisoned = any(tensor.role == "out" for tensor in self.tensors.values())
+    def observe_finished_call(self, result: Any, copy: bool) -> ObservedCall:
+        """Return what a call on these arguments did, given what it returned. `copy` is as for `call_and_observe`."""
+        was_poisoned = any(tensor.role == "out" for tensor in self.descriptions.values())
         touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_surely_untouched()]
         changed = self._changed_inputs(touched, copy) if touched else {}
         if result is None and self._output_buffers and "outputs" in self.kwargs:
@@ -205,9 +211,11 @@ class PreparedCall:
             result, changed = self._outputs_of_flat_case(result, changed)
         stored = self._stored_tensors.stored() if self._stored_tensors else {}
         pool_results = self._pool_results() if self._pool_rules else None
-        leaves = observe_result(result, self.live.values(), copy, pool_results.rows_of_result if pool_results else None)
+        leaves = observe_result(
+            result, self.live_tensors.values(), copy, pool_results.rows_of_result if pool_results else None
+        )
         for output in leaves.values():
-            output.aliased_input = self._input_aliased_by(output)
+            output.input_sharing_memory = self._input_aliased_by(output)
         stored_rows = pool_results.rows_of_stored(stored) if pool_results else {}
         stored_outputs = {path: observe_tensor(live, copy, stored_rows.get(path)) for path, live in stored.items()}
         observation = ObservedCall(leaves, changed, stored_outputs, _first_overrun(touched), was_poisoned)
@@ -223,10 +231,10 @@ class PreparedCall:
 
     def _input_aliased_by(self, output: ObservedValue) -> str | None:
         """Return the name of the input in whose memory this result begins, if any."""
-        if output.tensor is None or not output.address or not output.tensor.count:
+        if output.description is None or not output.address or not output.description.count:
             return None
         for buffer in self._buffers:
-            name = buffer.tensor_at(output.tensor.device, output.address)
+            name = buffer.tensor_at(output.description.device, output.address)
             if name in self._case.record.tensors:
                 return name
         return None
@@ -246,15 +254,17 @@ class PreparedCall:
 
         A flat case only lists inputs and outputs. It does not say whether an output is returned or written in place.
         """
-        buffers = {name: self.live[name] for name in self._output_buffers}
-        outputs = flat.collect_outputs(self._case.record, returned, buffers, [self.live[name] for name in changed])
-        others = [name for name in changed if not flat.contains_an_output(self.live[name], outputs)]
+        buffers = {name: self.live_tensors[name] for name in self._output_buffers}
+        outputs = flat.collect_outputs(
+            self._case.record, returned, buffers, [self.live_tensors[name] for name in changed]
+        )
+        others = [name for name in changed if not flat.contains_an_output(self.live_tensors[name], outputs)]
         return outputs, {name: changed[name] for name in others}
 
 
 def _output_buffers(record: Record, implementation: Implementation) -> dict[str, Tensor]:
     """Describe the buffers that the implementation wants for its results, and that the call did not pass."""
-    if implementation.takes_outputs(record):
+    if implementation.wants_output_buffers(record):
         names = _result_names(record)
     else:
         names = flat.outputs_taken_as_buffers(record, implementation.parameters)
@@ -273,7 +283,7 @@ def _result_names(record: Record) -> list[str]:
 
 def _first_overrun(buffers: list[GuardedBuffer]) -> str | None:
     for buffer in buffers:
-        if overrun := buffer.find_overrun():
+        if overrun := buffer.find_out_of_bounds_write():
             return overrun
     return None
 

@@ -3,8 +3,8 @@
 Each check raises `FormMismatch` if it fails. An `OutputPair` is a name, with the actual and the expected output of that
 name. Poison is the value that an output buffer is filled with before the call, so that unwritten elements can be found.
 
-An `ObservedValue` is one value that a call gave. A tensor or a number has a description (`tensor`) and values
-(`array`), and any other value has only `text`. `declared` is the case's own description of the output.
+An `ObservedValue` is one value that a call gave. A tensor or a number has a description (`description`) and values
+(`array`), and any other value has only `printed_form`. `declared_in_case` is the case's own description of the output.
 """
 
 import numpy as np
@@ -21,11 +21,16 @@ from optrace.replay.checking.poison import has_unmistakable_poison, still_poison
 def check_dtype(match: OutputPair, coarsest_allowed: str | None = None) -> None:
     """Check that the dtypes are equal. A float as coarse as `coarsest_allowed` may stand in for a more precise one."""
     name, actual, expected = match
-    if actual.tensor is None or expected.tensor is None or actual.is_python_number or expected.is_python_number:
+    if (
+        actual.description is None
+        or expected.description is None
+        or actual.is_python_number
+        or expected.is_python_number
+    ):
         return
-    if numpy_dtype(actual.tensor.dtype) == numpy_dtype(expected.tensor.dtype):
+    if numpy_dtype(actual.description.dtype) == numpy_dtype(expected.description.dtype):
         return
-    got, wanted = DTYPES[actual.tensor.dtype], DTYPES[expected.tensor.dtype]
+    got, wanted = DTYPES[actual.description.dtype], DTYPES[expected.description.dtype]
     if coarsest_allowed and got.kind == wanted.kind and wanted.eps < got.eps <= DTYPES[coarsest_allowed].eps:
         return
     raise FormMismatch("dtype", f"{name} is {actual}, expected {expected}")
@@ -35,12 +40,12 @@ def check_shape(match: OutputPair) -> None:
     """Check that the shapes are equal. A value that is not a tensor has no shape, so it never matches a tensor."""
     name, actual, expected = match
     # `unsupported` names a kind of tensor that optrace cannot read, such as a sparse one.
-    if expected.tensor and not expected.tensor.unsupported and not expected.is_python_number:
-        if actual.tensor is None and actual.why_missing:
-            raise FormMismatch("structure", f"{name} is no tensor ({actual.why_missing}), expected {expected}")
-        if actual.tensor and actual.tensor.unsupported:
-            raise FormMismatch("structure", f"{name} is {actual.tensor.unsupported}, expected a plain {expected}")
-    are_both_known = (actual.tensor or actual.text) and (expected.tensor or expected.text)
+    if expected.description and not expected.description.unsupported and not expected.is_python_number:
+        if actual.description is None and actual.why_no_values:
+            raise FormMismatch("structure", f"{name} is no tensor ({actual.why_no_values}), expected {expected}")
+        if actual.description and actual.description.unsupported:
+            raise FormMismatch("structure", f"{name} is {actual.description.unsupported}, expected a plain {expected}")
+    are_both_known = (actual.description or actual.printed_form) and (expected.description or expected.printed_form)
     if are_both_known and _shape_of(actual) != _shape_of(expected):
         raise FormMismatch("shape", f"{name} is {actual}, expected {expected}")
     # Of a large tensor, such as an updated copy of a KV cache, only the rows that the call touches may have been read.
@@ -51,11 +56,11 @@ def check_shape(match: OutputPair) -> None:
 
 
 def _rows_of(output: ObservedValue) -> tuple[int, ...] | None:
-    return output.tensor.touched_rows if output.tensor else None
+    return output.description.touched_rows if output.description else None
 
 
 def _shape_of(output: ObservedValue) -> tuple[int, ...] | None:
-    return output.tensor.shape if output.tensor else None
+    return output.description.shape if output.description else None
 
 
 def check_written(name: str, actual: ObservedValue, expected: ObservedValue | None, maps_errors: bool) -> None:
@@ -77,9 +82,9 @@ def check_written(name: str, actual: ObservedValue, expected: ObservedValue | No
 
 def _unwritten_elements(actual: ObservedValue, expected: ObservedValue | None) -> Array | None:
     """Return a flag for each element, or None if poison cannot be told from a right result."""
-    if actual.array is None or actual.tensor is None:
+    if actual.array is None or actual.description is None:
         return None
-    dtype = actual.tensor.dtype
+    dtype = actual.description.dtype
     poisoned = still_poisoned(actual.array, dtype)
     if expected is None or expected.array is None or expected.array.shape != poisoned.shape:
         return poisoned if has_unmistakable_poison(dtype) else None
@@ -90,7 +95,12 @@ def _unwritten_elements(actual: ObservedValue, expected: ObservedValue | None) -
 
 def is_wholly_unwritten(output: ObservedValue) -> bool:
     """Return whether this is an output buffer that still holds nothing but poison."""
-    if output.array is None or not output.array.size or output.declared is None or output.declared.role != "out":
+    if (
+        output.array is None
+        or not output.array.size
+        or output.declared_in_case is None
+        or output.declared_in_case.role != "out"
+    ):
         return False
-    dtype = output.declared.dtype
+    dtype = output.declared_in_case.dtype
     return has_unmistakable_poison(dtype) and bool(still_poisoned(output.array, dtype).all())

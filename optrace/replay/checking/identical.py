@@ -1,8 +1,8 @@
 """A shortcut for the most common pass: a kernel that returns small tensors with exactly the recorded bits.
 
-An `ObservedCall` holds all that one call returned or changed: its `result`, the inputs that it `changed`, and the
-tensors that it `stored` in its arguments. An `ObservedValue` is one such value, with a description (`tensor`) and
-values (`array`). The *recording* is the observation that a case stores.
+An `ObservedCall` holds all that one call returned or changed: its `returned_values`, the inputs that it
+`changed_inputs`, and the tensors that it `stored_in_arguments` in its arguments. An `ObservedValue` is one such value,
+with a description (`tensor`) and values (`array`). The *recording* is the observation that a case stores.
 
 The shortcut applies only where the full comparison would pass with nothing to remark.
 """
@@ -15,21 +15,29 @@ _MOST_BYTES = 2**16  # Up to this size, comparing copies of the bytes is faster 
 
 def is_identical_call(actual: ObservedCall, recording: ObservedCall) -> bool:
     """Return whether the call only returned new tensors, with the recorded layouts and bits. False decides nothing."""
-    # `was_poisoned` means that the call had output buffers, which must be checked for unwritten elements.
-    if actual.changed or actual.was_poisoned or recording.changed or recording.stored or not recording.result:
+    # `has_output_buffers` means that the call had output buffers, which must be checked for unwritten elements.
+    if (
+        actual.changed_inputs
+        or actual.has_output_buffers
+        or recording.changed_inputs
+        or recording.stored_in_arguments
+        or not recording.returned_values
+    ):
         return False
-    if actual.result.keys() != recording.result.keys():
+    if actual.returned_values.keys() != recording.returned_values.keys():
         return False
-    return all(_is_identical_output(actual.result[path], output) for path, output in recording.result.items())
+    return all(
+        _is_identical_output(actual.returned_values[path], output) for path, output in recording.returned_values.items()
+    )
 
 
 def _is_identical_output(actual: ObservedValue, recorded: ObservedValue) -> bool:
-    tensor, recorded_tensor = actual.tensor, recorded.tensor
+    tensor, recorded_tensor = actual.description, recorded.description
     if tensor is None or recorded_tensor is None or actual.array is None or recorded.array is None:
         return False
     # The full comparison has more rules for a result in an input's memory, a Python number, a result that the case
     # gives a role (such as workspace) or its own thresholds, and a result with other strides.
-    if actual.aliased_input or actual.is_python_number or recorded.is_python_number:
+    if actual.input_sharing_memory or actual.is_python_number or recorded.is_python_number:
         return False
     if recorded_tensor.role or recorded_tensor.criteria or tensor.strides != recorded_tensor.strides:
         return False

@@ -1,10 +1,10 @@
 """Judging one observation of a call against another.
 
-An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
-(`stored`). Each such value is an `ObservedValue`. The *recording* is the observation that a case stores. An
-`OutputPair` pairs an output of the kernel with the expected one. A `FormMismatch` is a failure that is found before
-values are compared. A *nudge* is a slight change of the inputs. Output buffers are *poisoned* if they were filled
-beforehand with a pattern that shows what was not written.
+An `ObservedCall` holds all that one call returned (`returned_values`), wrote to its inputs (`changed_inputs`) or put
+into its arguments (`stored_in_arguments`). Each such value is an `ObservedValue`. The *recording* is the observation
+that a case stores. An `OutputPair` pairs an output of the kernel with the expected one. A `FormMismatch` is a failure
+that is found before values are compared. A *nudge* is a slight change of the inputs. Output buffers are *poisoned* if
+they were filled beforehand with a pattern that shows what was not written.
 
 These functions run no kernel themselves, and change neither observation. So they serve a recorded case and the live
 tensors of a running program alike.
@@ -30,7 +30,7 @@ from optrace.replay.checking.verdict import Verdict
 # change the verdict. A nudge asks for the observation of slightly changed inputs.
 PreciseObservation: TypeAlias = Callable[[InputNudge | None], ObservedCall | None]
 
-OTHER_ANSWER = "other indices, signs or orders than the expected ones were accepted as equally right"
+OTHER_ANSWER_NOTE = "other indices, signs or orders than the expected ones were accepted as equally right"
 
 
 def judge_call(
@@ -52,14 +52,14 @@ def judge_call(
         matches = _match_outputs(actual, expected, inputs)
         for match in matches:
             check_shape(match)
-            if actual.was_poisoned:
+            if actual.has_output_buffers:
                 check_written(match.name, match.actual, match.expected, rules.maps_errors)
     except FormMismatch as mismatch:
         return mismatch.verdict
     # The op updates an input in place, and it is known that the trusted call left that input as it was.
     if not matches and expected.lists_all_changes and any(t.role == "inout" for t in inputs.tensors.values()):
         # A weak pass is one that a kernel which does nothing would get too.
-        return Verdict("pass", "could hardly have failed: the update rightly changes nothing", weak=True)
+        return Verdict("pass", "could hardly have failed: the update rightly changes nothing", could_hardly_fail=True)
     outputs = {match.name: match.actual for match in matches}
     arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)  # the dtypes that a right kernel may round to
 
@@ -76,7 +76,7 @@ def judge_call(
     if verdict.cause == "values" and (chosen := _choose_other_answers(matches, inputs, rules)):
         verdict = judge_values(chosen, rules, inputs.coarsest_float, context_of)
         if verdict.passed:
-            verdict.notes.append(OTHER_ANSWER)
+            verdict.notes.append(OTHER_ANSWER_NOTE)
     # This adds a remark if a NaN may have come from rows of an input that the kernel should not have read.
     verdict.reason += explain_poison(verdict, inputs.tensors)
     return verdict
@@ -116,15 +116,15 @@ def _match_outputs(actual: ObservedCall, expected: ObservedCall, inputs: CallInp
 
 def _is_scratch(output: ObservedValue) -> bool:
     """Return whether the case declares this output to be workspace."""
-    return output.declared is not None and output.declared.role == "scratch"
+    return output.declared_in_case is not None and output.declared_in_case.role == "scratch"
 
 
 def _corresponding_array(output: ObservedValue, actual: ObservedCall, observation: ObservedCall | None) -> Array | None:
     """Return the values that correspond, in another observation of the same call, to one of the outputs of `actual`."""
     if observation is None:
         return None
-    for name, changed_input in observation.changed.items():
-        if actual.changed.get(name) is output:
+    for name, changed_input in observation.changed_inputs.items():
+        if actual.changed_inputs.get(name) is output:
             return changed_input.array
     with suppress(FormMismatch):
         for match in match_results(actual, observation) + match_stored(actual, observation):
@@ -139,13 +139,19 @@ def with_declarations(actual: ObservedCall, recording: ObservedCall) -> Observed
         matches = match_results(actual, recording)
     except FormMismatch:
         return actual
-    declarations = {id(match.actual): match.expected.tensor for match in matches}
+    declarations = {id(match.actual): match.expected.description for match in matches}
     declared_results = {}
-    for path, output in actual.result.items():
+    for path, output in actual.returned_values.items():
         tensor = declarations.get(id(output))
         says_something = tensor is not None and (tensor.role or tensor.criteria)
-        declared_results[path] = replace(output, declared=tensor) if says_something else output
-    return ObservedCall(declared_results, actual.changed, actual.stored, actual.overrun, actual.was_poisoned)
+        declared_results[path] = replace(output, declared_in_case=tensor) if says_something else output
+    return ObservedCall(
+        declared_results,
+        actual.changed_inputs,
+        actual.stored_in_arguments,
+        actual.out_of_bounds_write,
+        actual.has_output_buffers,
+    )
 
 
 def check_form(actual: ObservedCall, expected: ObservedCall) -> None:
@@ -160,9 +166,9 @@ def check_form(actual: ObservedCall, expected: ObservedCall) -> None:
 
 def _stored_by_both(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
     return [
-        OutputPair(path, actual.stored[path], output)
-        for path, output in expected.stored.items()
-        if path in actual.stored
+        OutputPair(path, actual.stored_in_arguments[path], output)
+        for path, output in expected.stored_in_arguments.items()
+        if path in actual.stored_in_arguments
     ]
 
 
@@ -183,7 +189,7 @@ def check_dtypes_against_reference(
     The reference may work in more precise floats.
     """
     matches = [] if recording else match_results(actual, reference)
-    recorded_paths = recording.stored if recording else {}
+    recorded_paths = recording.stored_in_arguments if recording else {}
     matches += [match for match in _stored_by_both(actual, reference) if match.name not in recorded_paths]
     for match in matches:
         check_dtype(match, coarsest_allowed=inputs.coarsest_float)
@@ -191,8 +197,8 @@ def check_dtypes_against_reference(
 
 def check_all_written(actual: ObservedCall, rules: JudgingRules) -> None:
     """Raise `FormMismatch` if the call left part of an output buffer unwritten. This needs no expected values."""
-    if actual.was_poisoned:
-        for name, output in (actual.changed | actual.result).items():
+    if actual.has_output_buffers:
+        for name, output in (actual.changed_inputs | actual.returned_values).items():
             check_written(name, output, None, rules.maps_errors)
 
 

@@ -1,8 +1,9 @@
 """Pairing each output of a kernel with the output that it is to be compared with.
 
-An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
-(`stored`). Each such value is an `ObservedValue`, with a description (`tensor`) and values (`array`). The *leaves* of a
-result are the values in it that are not containers, and each has a path such as `result[0]`.
+An `ObservedCall` holds all that one call returned (`returned_values`), wrote to its inputs (`changed`) or put into its
+arguments (`stored_in_arguments`). Each such value is an `ObservedValue`, with a description (`tensor`) and values
+(`array`). The *leaves* of a result are the values in it that are not containers, and each has a path such as
+`result[0]`.
 
 A tensor's role says how the op uses it: `in` is only read, `out` only written, `inout` both, and `scratch` is
 workspace.
@@ -42,23 +43,25 @@ def match_results(actual: ObservedCall, expected: ObservedCall) -> list[OutputPa
 
     Leaves pair by their paths. Tuples, lists and named tuples count as alike, so their leaves also pair by position.
     """
-    if actual.result.keys() == expected.result.keys():
-        return [OutputPair(path, actual.result[path], output) for path, output in expected.result.items()]
-    if not expected.result and all(output.is_argument for output in actual.result.values()):
+    if actual.returned_values.keys() == expected.returned_values.keys():
+        return [
+            OutputPair(path, actual.returned_values[path], output) for path, output in expected.returned_values.items()
+        ]
+    if not expected.returned_values and all(output.is_returned_argument for output in actual.returned_values.values()):
         return []  # An in-place kernel may return its buffer where the expected result is None.
     both_have_names = _has_named_leaves(actual) and _has_named_leaves(expected)
-    if len(actual.result) == len(expected.result) and not both_have_names:
-        pairs = zip(expected.result, actual.result.values(), strict=True)
-        return [OutputPair(path, output, expected.result[path]) for path, output in pairs]
+    if len(actual.returned_values) == len(expected.returned_values) and not both_have_names:
+        pairs = zip(expected.returned_values, actual.returned_values.values(), strict=True)
+        return [OutputPair(path, output, expected.returned_values[path]) for path, output in pairs]
     raise FormMismatch("structure", f"returned {_outline(actual)}, expected {_outline(expected)}")
 
 
 def _has_named_leaves(observation: ObservedCall) -> bool:
-    return any("." in path for path in observation.result)
+    return any("." in path for path in observation.returned_values)
 
 
 def _outline(observation: ObservedCall) -> str:
-    shown = [f"{path.removeprefix('result')} {output}".strip() for path, output in observation.result.items()]
+    shown = [f"{path.removeprefix('result')} {output}".strip() for path, output in observation.returned_values.items()]
     if len(shown) > _OUTPUTS_SHOWN:
         shown[_OUTPUTS_SHOWN:] = ["..."]
     return ", ".join(shown) or "nothing"
@@ -68,13 +71,13 @@ def match_changed_inputs(actual: ObservedCall, expected: ObservedCall, inputs: C
     """Pair the inputs that either call wrote to. Raises `FormMismatch` if the kernel wrote to a read-only one."""
     is_complete = expected.lists_all_changes  # A recording may have kept too little to tell which inputs changed.
     matches = []
-    for name in actual.changed | expected.changed:
+    for name in actual.changed_inputs | expected.changed_inputs:
         role = inputs.tensors[name].role
         group = next(group for group in storage_groups(inputs.tensors) if name in group)  # all that share its memory
         overlaps_output = any(tensor.role in _WRITTEN_ROLES for tensor in group.values())
-        actual_output = actual.changed.get(name) or _unchanged_input(name, inputs, is_known=True)
-        if name in expected.changed or role in _WRITTEN_ROLES or (is_complete and overlaps_output):
-            expected_output = expected.changed.get(name) or _unchanged_input(name, inputs, is_known=is_complete)
+        actual_output = actual.changed_inputs.get(name) or _unchanged_input(name, inputs, is_known=True)
+        if name in expected.changed_inputs or role in _WRITTEN_ROLES or (is_complete and overlaps_output):
+            expected_output = expected.changed_inputs.get(name) or _unchanged_input(name, inputs, is_known=is_complete)
             if role not in _WRITTEN_ROLES:
                 actual_output = _ignoring_overlap(name, actual_output, expected_output, group, {"scratch"})
             matches.append(OutputPair(name, actual_output, expected_output))
@@ -115,15 +118,15 @@ def _unchanged_input(name: str, inputs: CallInputs, is_known: bool) -> ObservedV
     """Return an input that a call is not seen to have changed. `is_known` says that a change would have been seen."""
     tensor = inputs.tensors[name]
     if is_known and tensor.role != "out":
-        return ObservedValue(tensor, inputs.values_before(name), declared=tensor)
-    return ObservedValue(tensor, why_missing="its values after the call were not kept", declared=tensor)
+        return ObservedValue(tensor, inputs.values_before(name), declared_in_case=tensor)
+    return ObservedValue(tensor, why_no_values="its values after the call were not kept", declared_in_case=tensor)
 
 
 def match_stored(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
     """Pair the tensors that should have been put into the arguments. A kernel may put more there, such as a cache."""
     matches = []
-    for path, output in expected.stored.items():
-        if path not in actual.stored:
+    for path, output in expected.stored_in_arguments.items():
+        if path not in actual.stored_in_arguments:
             raise FormMismatch("structure", f"{path} was not set, expected {output}")
-        matches.append(OutputPair(path, actual.stored[path], output))
+        matches.append(OutputPair(path, actual.stored_in_arguments[path], output))
     return matches

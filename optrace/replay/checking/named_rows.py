@@ -17,7 +17,7 @@ _ROWS_SHOWN = 12
 
 def explain_positions(output: ObservedValue) -> str:
     """Return words to add to a failure of this output, if positions in it count only its named rows."""
-    indices = output.tensor.touched_rows if output.tensor else None
+    indices = output.description.touched_rows if output.description else None
     if indices is None:
         return ""
     shown = [str(row) for row in indices[:_ROWS_SHOWN]]

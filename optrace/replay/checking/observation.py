@@ -20,40 +20,40 @@ class ObservedValue:
     A tensor or a number has a description and an array. Any other value has only its text.
     """
 
-    tensor: Tensor | None = None
+    description: Tensor | None = None
     array: Array | None = None
-    text: str | None = None  # the value, much as Python would print it
-    why_missing: str | None = None  # why there are no values to compare
+    printed_form: str | None = None  # the value, much as Python would print it
+    why_no_values: str | None = None  # why there are no values to compare
     is_python_number: bool = False
-    is_argument: bool = False  # The call returned one of its own arguments.
+    is_returned_argument: bool = False  # The call returned one of its own arguments.
     address: int = 0  # of a live tensor's first element, if the framework tells it
-    aliased_input: str | None = None  # the input in whose memory a result lies
-    declared: Tensor | None = None  # what the case says of this output, such as its error thresholds
+    input_sharing_memory: str | None = None  # the input in whose memory a result lies
+    declared_in_case: Tensor | None = None  # what the case says of this output, such as its error thresholds
 
     @property
     def is_none(self) -> bool:
-        return self.text == repr(None)
+        return self.printed_form == repr(None)
 
     def copied(self) -> Self:
         return self if self.array is None else replace(self, array=self.array.copy("K"))
 
     def __str__(self) -> str:
-        if self.tensor:
-            return f"{self.tensor.dtype}{list(self.tensor.shape)}"
-        return self.text or "a value"
+        if self.description:
+            return f"{self.description.dtype}{list(self.description.shape)}"
+        return self.printed_form or "a value"
 
 
 @dataclass(slots=True)
 class ObservedCall:
     """Everything that one call gave or changed."""
 
-    result: dict[str, ObservedValue]  # the leaves of the result, by paths such as `result[0]`
-    changed: dict[str, ObservedValue] = field(default_factory=dict)  # the inputs that the call wrote to, by name
-    stored: dict[str, ObservedValue] = field(
-        default_factory=dict
-    )  # tensors that the call put into its arguments, by path
-    overrun: str | None = None  # where the call wrote outside its tensors
-    was_poisoned: bool = False  # Its output buffers began with a pattern that shows which elements were not written.
+    returned_values: dict[str, ObservedValue]  # the leaves of the result, by paths such as `result[0]`
+    changed_inputs: dict[str, ObservedValue] = field(default_factory=dict)  # the inputs that the call wrote to, by name
+    # tensors that the call put into its arguments, by path
+    stored_in_arguments: dict[str, ObservedValue] = field(default_factory=dict)
+    out_of_bounds_write: str | None = None  # where the call wrote outside its tensors
+    # Its output buffers began with a pattern that shows which elements were not written.
+    has_output_buffers: bool = False
     lists_all_changes: bool = True  # It is false for a recording that kept too little to tell which inputs changed.
 
     def copied(self) -> Self:
@@ -63,7 +63,10 @@ class ObservedCall:
             return {name: output.copied() for name, output in outputs.items()}
 
         return replace(
-            self, result=copy_each(self.result), changed=copy_each(self.changed), stored=copy_each(self.stored)
+            self,
+            returned_values=copy_each(self.returned_values),
+            changed_inputs=copy_each(self.changed_inputs),
+            stored_in_arguments=copy_each(self.stored_in_arguments),
         )
 
 
@@ -85,6 +88,5 @@ class CallInputs:
         return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
 
     def _float_dtypes(self) -> list[str]:
-        return [
-            tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].is_float_or_complex
-        ]  # float or complex
+        # float or complex
+        return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].is_float_or_complex]

@@ -1,8 +1,8 @@
 """Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace.
 
 An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
-(`stored`). A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is what the recorded
-call did.
+(`stored_in_arguments`). A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is what
+the recorded call did.
 
 A tensor's role says how the op uses it: `in` is only read, `out` only written, `inout` both, and `scratch` is
 workspace.
@@ -18,7 +18,7 @@ from optrace.replay.checking.observation import ObservedCall
 from optrace.runtime.memory import storage_groups
 
 
-def required_updates(record: Record) -> set[str]:
+def inputs_the_op_must_update(record: Record) -> set[str]:
     """Return the inputs that the case shows to be outputs too: by their role, or by what the recorded call did."""
     by_role = {name for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
     if record.outcome is None:
@@ -30,21 +30,23 @@ def without_clobbered_inputs(actual: ObservedCall, clobbered: set[str]) -> Obser
     """Return the observation without the changes to inputs that the kernel is allowed to overwrite."""
     if not clobbered:
         return actual
-    return replace(actual, changed={name: output for name, output in actual.changed.items() if name not in clobbered})
+    return replace(
+        actual, changed_inputs={name: output for name, output in actual.changed_inputs.items() if name not in clobbered}
+    )
 
 
-def optional_changes(record: Record, reference: ObservedCall) -> list[str]:
+def optionally_changed_inputs(record: Record, reference: ObservedCall) -> list[str]:
     """Return the inputs that the reference changed, although nothing says that the op has to change them."""
-    if not reference.changed:
+    if not reference.changed_inputs:
         return []
-    required = required_updates(record)
-    gives_nothing_else = not (reference.result or reference.stored or required)
+    required = inputs_the_op_must_update(record)
+    gives_nothing_else = not (reference.returned_values or reference.stored_in_arguments or required)
     if gives_nothing_else:  # The changes are then the whole purpose of the op.
-        required = {name for name in reference.changed if record.tensors[name].role != "in"}
+        required = {name for name in reference.changed_inputs if record.tensors[name].role != "in"}
     for group in storage_groups(record.tensors):  # Inputs that share memory with a required one change with it.
         if not required.isdisjoint(group):
             required.update(group)
-    return [name for name in reference.changed if name not in required]
+    return [name for name in reference.changed_inputs if name not in required]
 
 
 def _returned_inputs(record: Record) -> set[str]:
@@ -66,6 +68,6 @@ def is_known_to_be_read_only(record: Record, name: str, reference: ObservedCall)
     if record.has_exact_inputs or record.flat:
         return True
     # The recorded call returned a new tensor, whereas the reference computed that same result in the input's memory.
-    after = reference.changed[name].array
-    results = (output.array for output in reference.result.values() if output.is_argument)
+    after = reference.changed_inputs[name].array
+    results = (output.array for output in reference.returned_values.values() if output.is_returned_argument)
     return after is not None and any(result is not None and np.array_equal(result, after) for result in results)

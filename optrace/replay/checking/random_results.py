@@ -72,9 +72,9 @@ def _sampled_outputs(observation: ObservedCall) -> list[tuple[str, Array | None]
     The outputs are what the call returned, or if that is nothing, the inputs that it changed.
     """
     sampled: list[tuple[str, Array | None]] = []
-    for name, output in (observation.result or observation.changed).items():
-        # `declared` is the case's description of the output, and `tensor` is the one that was observed.
-        description = output.declared or output.tensor
+    for name, output in (observation.returned_values or observation.changed_inputs).items():
+        # `declared_in_case` is the case's description of the output, and `description` is the one that was observed.
+        description = output.declared_in_case or output.description
         if output.array is None or (description and description.role == "scratch"):
             sampled.append((name, None))
             continue

@@ -5,7 +5,7 @@ An `OutputPair` pairs an output of the kernel with the expected one. *Criteria* 
 reference's from float64 inputs. A pass is *weak* if a kernel that computes nothing could have had it too.
 
 An `ObservedValue` is one value that a call gave: a tensor or a number has an `array`, and any other value has only
-`text`. The status `ran` means that the kernel returned, but its values were not compared.
+`printed_form`. The status `ran` means that the kernel returned, but its values were not compared.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class JudgingRules:
 
     def criteria_for(self, output: ObservedValue) -> Criteria:
         """Return the user's criteria, or else those that the case declares for this output, or else the case's."""
-        output_criteria = output.declared.criteria if output.declared else None
+        output_criteria = output.declared_in_case.criteria if output.declared_in_case else None
         return self.user_criteria or output_criteria or self.case_criteria
 
 
@@ -74,10 +74,10 @@ def judge_values(
         for verdict in verdicts:
             if verdict.status == status:
                 return verdict
-    weak = all(verdict.weak for verdict in verdicts)
+    weak = all(verdict.could_hardly_fail for verdict in verdicts)
     reason = f"could hardly have failed: {verdicts[0].reason}" if weak else ""
     notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
-    return Verdict("pass", reason, worst_metrics(verdicts), notes=notes, weak=weak)
+    return Verdict("pass", reason, worst_metrics(verdicts), notes=notes, could_hardly_fail=weak)
 
 
 def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
@@ -94,10 +94,10 @@ def _judge_output(
 ) -> Verdict | None:
     """Return the verdict on one output. There is none if both calls gave `None`, since that proves nothing."""
     name, actual, expected = match
-    if why_missing := expected.why_missing or actual.why_missing:
+    if why_missing := expected.why_no_values or actual.why_no_values:
         return Verdict("ran", f"{name} was not compared: {why_missing}")
     if actual.array is None or expected.array is None:
-        if actual.text != expected.text:
+        if actual.printed_form != expected.printed_form:
             return Verdict("fail", f"{name} is {actual}, expected {expected}", cause="values")
         return None if actual.is_none else Verdict("pass")
 
@@ -107,7 +107,7 @@ def _judge_output(
     comparison = rules.judge_arrays(actual.array, expected.array, criteria, context, dtype)
     if comparison:
         why_weak = comparison.weak
-        verdict = Verdict("pass", why_weak, comparison.metrics, weak=bool(why_weak))
+        verdict = Verdict("pass", why_weak, comparison.metrics, could_hardly_fail=bool(why_weak))
         if comparison.note:
             verdict.notes.append(comparison.note)
         if not why_weak and _ends_in_a_row_of_zeros(expected.array):

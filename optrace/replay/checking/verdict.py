@@ -43,9 +43,10 @@ class Verdict:
     reason: str = ""
     metrics: dict[str, float] = field(default_factory=dict)  # of the output that failed, or else the worst of each
     cause: Cause = ""
-    origin: str = ""  # if a function raised, the exception's class and line; if a process died, how it ended
+    # if a function raised, the exception's class and line; if a process died, how it ended
+    crash_or_exception: str = ""
     notes: list[str] = field(default_factory=list)  # what the kernel's author should know, although it passed
-    weak: bool = False  # The expected values are so trivial that the case could hardly have failed.
+    could_hardly_fail: bool = False  # The expected values are so trivial that the case could hardly have failed.
     lacks_reference: bool = False  # References were given, and none of them has this op.
     is_in_backward: bool = False  # The result was right, and the failure or exception is in the backward pass.
     error_map: ErrorMap | None = None  # where in the output the wrong elements lie
@@ -59,13 +60,13 @@ class Verdict:
         return self.status == "pass"
 
     @property
-    def is_blocked(self) -> bool:
+    def needs_user_action(self) -> bool:
         """Whether the kernel could not be judged, for a reason that the user has to remove."""
         return self.cause in get_args(BlockingCause)
 
-    def fails(self, strict: bool = False) -> bool:
+    def fails_the_run(self, strict: bool = False) -> bool:
         """Return whether this verdict fails the run. With `strict`, so does a case whose values were not compared."""
-        if self.status in FAILURES and not self.is_blocked:
+        if self.status in FAILURES and not self.needs_user_action:
             return True
         return strict and not self.passed and self.cause not in ("random", "unreadable")
 
@@ -76,12 +77,12 @@ class Verdict:
         self.path = str(case.path)
         return self
 
-    def row(self) -> dict[str, Any]:
+    def json_row(self) -> dict[str, Any]:
         """Return the verdict as `--json` prints it."""
         fields = ("op", "id", "path", "status", "reason", "metrics", "notes")
         return {name: getattr(self, name) for name in fields}
 
-    def explained(self, headline: str) -> str:
+    def with_headline(self, headline: str) -> str:
         """Return the headline, followed by the reason if there is one."""
         return f"{headline}: {self.reason}" if self.reason else headline
 
@@ -89,7 +90,7 @@ class Verdict:
         return self.passed
 
     def __str__(self) -> str:
-        return self.explained(f"{self.status} {self.id}".strip())
+        return self.with_headline(f"{self.status} {self.id}".strip())
 
     def __repr__(self) -> str:
         return f"<{self}>"
@@ -113,8 +114,8 @@ def ops_that_the_reference_never_ran(verdicts: Iterable[Verdict]) -> list[str]:
 
 def exit_status(verdicts: list[Verdict], strict: bool = False) -> int:
     """Return 1 if a case failed; else 2 if something kept a kernel from being judged, or no case passed; else 0."""
-    if any(verdict.fails(strict) for verdict in verdicts):
+    if any(verdict.fails_the_run(strict) for verdict in verdicts):
         return 1
-    if any(verdict.is_blocked for verdict in verdicts) or ops_that_the_reference_never_ran(verdicts):
+    if any(verdict.needs_user_action for verdict in verdicts) or ops_that_the_reference_never_ran(verdicts):
         return 2
     return 0 if any(verdict.passed for verdict in verdicts) else 2

@@ -92,7 +92,7 @@ def gather_ranks(rank_cases: Sequence[Case]) -> Case:
 def split_by_rank(observation: ObservedCall, world_size: int) -> list[ObservedCall]:
     """Return each rank's part of what the reference returned for all ranks."""
     results: dict[int, dict[str, ObservedValue]] = defaultdict(dict)
-    for path, output in observation.result.items():
+    for path, output in observation.returned_values.items():
         if match := _PATH_IN_A_RANKS_RESULT.fullmatch(path):
             results[int(match["rank"])][f"result{match['rest']}"] = output
     if sorted(results) != list(range(world_size)):
@@ -116,13 +116,13 @@ class RankReference:
         """Whether the reference is a framework's own op, and not a function of the user's."""
         return self.of_all_ranks.is_builtin
 
-    def observe(self) -> ObservedCall:
+    def run(self) -> ObservedCall:
         """Run the reference, and return this rank's part of the answer."""
-        return self._own_part(self.of_all_ranks.observe())
+        return self._own_part(self.of_all_ranks.run())
 
-    def observe_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
         """Return this rank's part of the answer in float64. A nudge changes the inputs slightly first."""
-        return self._own_part(self.of_all_ranks.observe_in_double(nudge))
+        return self._own_part(self.of_all_ranks.run_in_double(nudge))
 
     def _own_part(self, observation: ObservedCall) -> ObservedCall:
         return split_by_rank(observation, self.of_all_ranks.case.record.world_size)[self.rank]

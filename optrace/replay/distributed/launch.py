@@ -22,15 +22,16 @@ from optrace.runtime import adapters
 _POLL_SECONDS = 0.01
 
 
-class Launch(Protocol):
+class LaunchedProcesses(Protocol):
     """This process's place among the copies of the command, and the messages that they exchange."""
 
     rank: int
-    size: int  # how many copies there are
+    process_count: int  # how many copies there are
     local_rank: int | None  # this copy's number among those on its machine; None without a launcher
-    name: str | None  # the prefix of this command's keys in the launcher's store; None without a launcher
+    # the prefix of this command's keys in the launcher's store; None without a launcher
+    launcher_key_prefix: str | None
 
-    def gather(self, value: Any, value_type: Any) -> list[Any]:
+    def gather_from_all(self, value: Any, value_type: Any) -> list[Any]:
         """Return every copy's value, by rank. All copies must make the same calls of this, in the same order."""
 
     def agree_on_exit_status(self, status: int) -> int:
@@ -47,12 +48,12 @@ class SingleProcess:
 
     def __init__(self) -> None:
         self.rank = 0
-        self.size = 1
+        self.process_count = 1
         self.local_rank: int | None = None
-        self.name: str | None = None
+        self.launcher_key_prefix: str | None = None
         self._flags: set[str] = set()
 
-    def gather(self, value: Any, value_type: Any) -> list[Any]:
+    def gather_from_all(self, value: Any, value_type: Any) -> list[Any]:
         return [value]
 
     def agree_on_exit_status(self, status: int) -> int:
@@ -74,16 +75,16 @@ class _LaunchedCopy:
 
     def __init__(self, store: Store, restart_count: int) -> None:
         self.rank = int(os.environ["RANK"])
-        self.size = int(os.environ["WORLD_SIZE"])
+        self.process_count = int(os.environ["WORLD_SIZE"])
         self.local_rank: int | None = int(os.environ["LOCAL_RANK"])
         # The store outlives a command: a job may run several commands, or be restarted.
         job = f"optrace/{restart_count}"
         command_number = store.add(f"{job}/commands/{self.rank}", 1)
-        self.name: str | None = f"{job}/{command_number}"
+        self.launcher_key_prefix: str | None = f"{job}/{command_number}"
         self._store = store
         self._rounds = count()
 
-    def gather(self, value: Any, value_type: Any) -> list[Any]:
+    def gather_from_all(self, value: Any, value_type: Any) -> list[Any]:
         keys = self._key_of_each_rank(f"round {next(self._rounds)}")
         # Anyone on the network can write to the store, so its values must never be unpickled.
         self._store.set(keys[self.rank], msgpack.encode(value))
@@ -92,21 +93,21 @@ class _LaunchedCopy:
 
     def agree_on_exit_status(self, status: int) -> int:
         sys.stdout.flush()
-        status_of_rank_0: int = self.gather(status, int)[0]
+        status_of_rank_0: int = self.gather_from_all(status, int)[0]
         # When one copy exits with a failure, the launcher sends SIGTERM to the others, which are about to exit anyway.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return status_of_rank_0
 
     def set_flag(self, flag: str) -> None:
-        self._store.set(f"{self.name}/{flag}", b"1")
+        self._store.set(f"{self.launcher_key_prefix}/{flag}", b"1")
 
     def is_flag_set(self, flag: str) -> bool:
         self._raise_if_another_failed()
-        return self._store.check([f"{self.name}/{flag}"])
+        return self._store.check([f"{self.launcher_key_prefix}/{flag}"])
 
     def announce_failure(self, reason: str) -> None:
         """Tell the other copies that this one has failed, so that they do not wait for it."""
-        self._store.set(f"{self.name}/failure", f"rank {self.rank}: {reason}".encode(errors="replace"))
+        self._store.set(f"{self.launcher_key_prefix}/failure", f"rank {self.rank}: {reason}".encode(errors="replace"))
 
     def leave(self) -> None:
         """Tell the other copies that this one is done. Rank 0 waits for them all, because the store may end with it."""
@@ -116,7 +117,7 @@ class _LaunchedCopy:
             self._wait_for(keys)
 
     def _key_of_each_rank(self, topic: str) -> list[str]:
-        return [f"{self.name}/{topic}/{rank}" for rank in range(self.size)]
+        return [f"{self.launcher_key_prefix}/{topic}/{rank}" for rank in range(self.process_count)]
 
     def _wait_for(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -125,13 +126,13 @@ class _LaunchedCopy:
                 time.sleep(_POLL_SECONDS)
 
     def _raise_if_another_failed(self) -> None:
-        key = f"{self.name}/failure"
+        key = f"{self.launcher_key_prefix}/failure"
         if self._store.check([key]):
             raise _OtherCopyFailed(self._store.get(key).decode())
 
 
 @contextmanager
-def join_launch() -> Iterator[Launch]:
+def join_launch() -> Iterator[LaunchedProcesses]:
     """Take part in this command's launch until the `with` block ends. An error in one copy ends them all."""
     framework = adapters.launching_framework()  # whose launcher started this process, if any did
     if framework is None:

@@ -24,9 +24,9 @@ def merge_rank_verdicts(by_rank: dict[int, Verdict], world_size: int) -> Verdict
     if not first.passed:
         return replace(first, reason=_merge_reasons(worst, world_size))
     notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
-    weak = all(verdict.weak for verdict in verdicts)
+    weak = all(verdict.could_hardly_fail for verdict in verdicts)
     errors = worst_metrics(verdicts)  # for each measure of error, its worst value on any rank
-    return Verdict("pass", first.reason if weak else "", errors, notes=notes, weak=weak)
+    return Verdict("pass", first.reason if weak else "", errors, notes=notes, could_hardly_fail=weak)
 
 
 def _worst_first(verdict: Verdict) -> tuple[int, bool]:

@@ -1,7 +1,7 @@
 """What runs inside the process of one rank of a collective case, which is a case that several ranks run together.
 
 A *rank* is one process of a group. A *monitor* tells the parent process which
-stage of the work has begun, so that the parent can enforce timeouts and explain a crash. The stage `PREPARING` is
+stage of the work has begun, so that the parent can enforce timeouts and explain a crash. The stage `OPTRACE_WORK` is
 optrace's own work, before and after a call. An `Executor` imports the user's modules, and finds a case's kernel and
 reference in them.
 """
@@ -26,14 +26,14 @@ from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import FunctionReference
 from optrace.replay.trial import Trial
-from optrace.replay.workers.output_relay import mark_new_case
+from optrace.replay.workers.output_relay import forget_earlier_output
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
 from optrace.replay.workers.worker import answer_requests, prepare_child_process
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
 WRITE_STACK_SIGNAL = signal.SIGUSR2
-_KERNEL_STAGES = (ProcessStage.RUNNING, ProcessStage.COMPILING, ProcessStage.BACKWARD)
+_KERNEL_STAGES = (ProcessStage.RUNNING_KERNEL, ProcessStage.COMPILING, ProcessStage.KERNEL_BACKWARD)
 
 
 def serve_rank(
@@ -63,15 +63,15 @@ class _LockstepMonitor:
         self._inner = inner
         self._stage = ProcessStage.IDLE
 
-    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
-        has_kernel_returned = self._stage in _KERNEL_STAGES and stage is ProcessStage.PREPARING
+    def begin_stage(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+        has_kernel_returned = self._stage in _KERNEL_STAGES and stage is ProcessStage.OPTRACE_WORK
         if stage in _KERNEL_STAGES or has_kernel_returned:
             wait_for_other_ranks()
         self._stage = stage
-        self._inner.enter(stage, time_limit)
+        self._inner.begin_stage(stage, time_limit)
 
-    def distrust_process(self) -> None:
-        self._inner.distrust_process()
+    def report_possible_damage(self) -> None:
+        self._inner.report_possible_damage()
 
     def report_device_fault(self, message: str) -> None:
         self._inner.report_device_fault(message)
@@ -91,13 +91,13 @@ class _RankJudge:
         return Executor(self._options, self._monitor)
 
     def judge(self, case: Case) -> Verdict:
-        self._monitor.enter(ProcessStage.PREPARING)
+        self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         executor = self._executor  # The user's modules load first, since one of them may register the backend.
-        mark_new_case()  # If the process dies, a report shows only what it printed after this.
-        options = self._options.for_record(case.record)  # This chooses the rank's own device.
+        forget_earlier_output()  # If the process dies, a report shows only what it printed after this.
+        options = self._options.with_own_device_for(case.record)  # This chooses the rank's own device.
         try:
             self._join_group(options.device or "cpu")
-            return self._trial(case, options).verdict()
+            return self._trial(case, options).run_and_judge()
         except (Unsupported, CaseError) as error:  # The case was declined, or cannot be read.
             return executor.verdict_on_unjudged(case, error)
         except ConnectionError as error:
@@ -111,7 +111,7 @@ class _RankJudge:
 
     def _trial(self, case: Case, options: ReplayOptions) -> Trial:
         """Return this rank's case together with its kernel and its reference, ready to be run and judged."""
-        rank_cases = cases_by_rank(case, options.golden)
+        rank_cases = cases_by_rank(case, options.golden_folder)
         own_case = _for_the_kernel(rank_cases[self._seat.rank])
         kernel = self._executor.find_kernel(own_case)
         reference = None

@@ -39,20 +39,22 @@ class RankProcess:
         self._options = options
         self._stack_file = folder / f"stack{seat.rank}"
         self.child = ChildProcess(
-            partial(serve_rank, options, seat, self._stack_file), traces_crashes=options.traces_crashes
+            partial(serve_rank, options, seat, self._stack_file), traces_crashes=options.wants_crash_traces
         )
 
     def poll_verdict(self, case: Case) -> Verdict | None:
         """Return the rank's verdict on the case that it was sent, or None while it is still at work."""
         answer: Verdict | None = self.child.receive()
         exit_code = self.child.exit_code
-        if answer is not None or (exit_code is None and not self.child.progress.is_overdue()):
+        if answer is not None or (exit_code is None and not self.child.shared_progress.is_overdue()):
             return answer
         # The rank has died or run out of time. `progress` is shared memory, in which it wrote what it was doing.
-        _, stage = self.child.progress.read()
-        death = WorkerDeath(case, exit_code, stage, self._options.timeout, self.child.progress.read_device_fault())
-        if stage is ProcessStage.IMPORTING:  # It was importing the user's modules, so no case can run.
-            raise death.import_error(self._options)
+        _, stage = self.child.shared_progress.read()
+        death = WorkerDeath(
+            case, exit_code, stage, self._options.timeout, self.child.shared_progress.read_device_fault()
+        )
+        if stage is ProcessStage.IMPORTING_USER_MODULES:  # It was importing the user's modules, so no case can run.
+            raise death.as_import_error(self._options)
         verdict = death.verdict()
         if verdict.cause == "timeout":
             self._add_place_of_timeout(verdict)

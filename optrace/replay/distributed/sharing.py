@@ -1,15 +1,15 @@
 """Splitting a corpus (a set of cases) among the copies of a command, and merging their verdicts.
 
 A launcher such as torchrun starts one copy for each rank. A collective case is one that the ranks run together. A
-`Launch` has this copy's `rank` and the number of copies (`size`). Its `gather` sends a value, and returns the values of
-all copies by rank.
+`LaunchedProcesses` has this copy's `rank` and the number of copies (`process_count`). Its `gather_from_all` sends a
+value, and returns the values of all copies by rank.
 """
 
 from collections.abc import Iterable
 
 from optrace.model.errors import UsageError
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.launch import Launch
+from optrace.replay.distributed.launch import LaunchedProcesses
 from optrace.store.case import Case
 from optrace.store.case_file import encode_json
 from optrace.store.files import digest
@@ -18,7 +18,7 @@ from optrace.store.files import digest
 class SharedCorpus:
     """Cases that all copies have. Of n copies, each runs every n-th ordinary case, and all run each collective one."""
 
-    def __init__(self, launch: Launch, cases: Iterable[Case]) -> None:
+    def __init__(self, launch: LaunchedProcesses, cases: Iterable[Case]) -> None:
         self._launch = launch
         self._cases = list(cases)
         self._check_that_all_have_the_same_cases()
@@ -30,7 +30,7 @@ class SharedCorpus:
     def merge(self, own_verdicts: list[Verdict]) -> list[Verdict]:
         """Given the verdicts on `own_cases`, return the verdicts of all copies, in the order of the corpus."""
         by_position: dict[int, Verdict] = {}
-        for rank, verdicts in enumerate(self._launch.gather(own_verdicts, list[Verdict])):
+        for rank, verdicts in enumerate(self._launch.gather_from_all(own_verdicts, list[Verdict])):
             by_position.update(zip(self._positions_for(rank), verdicts, strict=True))
         return [by_position[position].for_case(case) for position, case in enumerate(self._cases)]
 
@@ -38,11 +38,11 @@ class SharedCorpus:
         # Only a collective case has a world size.
         ordinary = [position for position, case in enumerate(self._cases) if not case.record.world_size]
         collective = [position for position, case in enumerate(self._cases) if case.record.world_size]
-        return ordinary[rank :: self._launch.size] + collective
+        return ordinary[rank :: self._launch.process_count] + collective
 
     def _check_that_all_have_the_same_cases(self) -> None:
         case_digests = [digest(encode_json([case.id, case.record])) for case in self._cases]
-        corpus_digests = self._launch.gather(digest("".join(case_digests).encode()), str)
+        corpus_digests = self._launch.gather_from_all(digest("".join(case_digests).encode()), str)
         for rank, corpus_digest in enumerate(corpus_digests):
             if corpus_digest != corpus_digests[0]:
                 raise UsageError(f"ranks 0 and {rank} see different cases; give every machine the same files")

@@ -4,7 +4,7 @@ A command that runs alone starts all the ranks. Under a launcher such as torchru
 the rank that has its own number.
 
 A collective case is one that several processes (ranks) run together. A `Seat` is one rank's place in a process group.
-A `Launch` has this copy's `rank` and the number of copies (`size`), and lets the
+A `LaunchedProcesses` has this copy's `rank` and the number of copies (`process_count`), and lets the
 copies gather values and set flags for each other. Its `name` is None without a launcher.
 """
 
@@ -18,11 +18,11 @@ from tempfile import TemporaryDirectory
 
 from optrace.model.protocols import Seat
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.distributed.launch import Launch
+from optrace.replay.distributed.launch import LaunchedProcesses
 from optrace.replay.distributed.merging import merge_rank_verdicts
 from optrace.replay.distributed.rank_process import RankProcess
 from optrace.replay.options import ReplayOptions
-from optrace.replay.workers.child import preload_for
+from optrace.replay.workers.child import preload_in_fork_server
 from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.runtime import adapters
 from optrace.store.case import Case
@@ -56,7 +56,7 @@ class RankSupervisor:
     Under a launcher, every copy of the command must give its supervisor the same cases, in the same order.
     """
 
-    def __init__(self, options: ReplayOptions, launch: Launch) -> None:
+    def __init__(self, options: ReplayOptions, launch: LaunchedProcesses) -> None:
         self._options = options
         self._launch = launch
         self._groups: dict[int, _RankGroup] = {}  # by world size, oldest first
@@ -70,7 +70,7 @@ class RankSupervisor:
             self._start_group(case)
         own_verdicts = self._run_on_own_ranks(self._groups[world_size], case)
         by_rank: dict[int, Verdict] = {}
-        for verdicts in self._launch.gather(own_verdicts, dict[int, Verdict]):
+        for verdicts in self._launch.gather_from_all(own_verdicts, dict[int, Verdict]):
             by_rank |= verdicts
         if not _is_group_healthy(list(by_rank.values()), world_size):
             self._groups.pop(world_size).close()
@@ -82,9 +82,9 @@ class RankSupervisor:
             group.close()
 
     def _why_too_many_ranks(self, world_size: int) -> str | None:
-        if self._launch.name and world_size > self._launch.size:
-            return f"the case needs {world_size} ranks, and torchrun started {self._launch.size}"
-        if not self._launch.name and world_size > _MOST_RANKS_WITHOUT_LAUNCHER:
+        if self._launch.launcher_key_prefix and world_size > self._launch.process_count:
+            return f"the case needs {world_size} ranks, and torchrun started {self._launch.process_count}"
+        if not self._launch.launcher_key_prefix and world_size > _MOST_RANKS_WITHOUT_LAUNCHER:
             return (
                 f"the case needs {world_size} ranks, and without torchrun, the limit is {_MOST_RANKS_WITHOUT_LAUNCHER}"
             )
@@ -95,7 +95,7 @@ class RankSupervisor:
             oldest = next(iter(self._groups))
             self._groups.pop(oldest).close()
         # The ranks are forked from a server. Have it import these modules once, for all of them.
-        preload_for([case], [__name__, adapters.collective_framework()])
+        preload_in_fork_server([case], [__name__, adapters.collective_framework()])
         group = self._groups[case.record.world_size] = _RankGroup()
         for seat in self._own_seats(case.record.world_size, group.folder):
             local_rank = seat.rank if seat.is_local else self._launch.local_rank
@@ -107,9 +107,9 @@ class RankSupervisor:
         The ranks find each other through a file in `folder`, or under a launcher, by a name in its key-value store.
         """
         launch = self._launch
-        if launch.name is None:
+        if launch.launcher_key_prefix is None:
             return [Seat(rank, world_size, str(folder / "store"), is_local=True) for rank in range(world_size)]
-        group_name = f"{launch.name}/group {next(self._serial_numbers)}"
+        group_name = f"{launch.launcher_key_prefix}/group {next(self._serial_numbers)}"
         return [Seat(launch.rank, world_size, group_name, is_local=False)] if launch.rank < world_size else []
 
     def _run_on_own_ranks(self, group: _RankGroup, case: Case) -> dict[int, Verdict]:

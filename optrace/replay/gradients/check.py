@@ -2,7 +2,7 @@
 
 An *incoming* gradient is sent into the outputs of the kernel and of the reference. A `GradientRequest` says into which,
 and for which inputs the gradients are compared. An output has a *graph* if a gradient can be sent back from it.
-If its `grad` is set, the user *insists* on gradients: what is otherwise a note on
+If its `requires_gradients` is set, the user *insists* on gradients: what is otherwise a note on
 gradients that were not checked then keeps the kernel from passing.
 An `ObservedCall` holds all that one call returned or changed. A `GradientObserver` runs both passes of the kernel. A
 `SmallChange` is a slight change of the inputs, or None.
@@ -17,7 +17,7 @@ from optrace.model.errors import Unsupported
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.widening import can_widen, input_values
 from optrace.replay.checking.observation import CallInputs, ObservedCall
-from optrace.replay.checking.overwrites import required_updates
+from optrace.replay.checking.overwrites import inputs_the_op_must_update
 from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.gradients.comparing import GradientComparison
@@ -57,7 +57,7 @@ class GradientCheck:
             return Verdict("pass")
         if self.case.record.world_size:
             return self._unchecked("the case is a collective, which several processes run together")
-        if self.reference is None and not self.options.grad:
+        if self.reference is None and not self.options.requires_gradients:
             return self._unchecked(_NEEDS_A_REFERENCE)
         return self._judge(request)
 
@@ -131,7 +131,7 @@ class GradientCheck:
         self, request: GradientRequest, error: NoBackwardPass | FunctionRaised | Unsupported
     ) -> Verdict:
         """Return the verdict on a kernel that gave no gradients. It is at fault only if the reference gives some."""
-        if not self.options.grad and not isinstance(error, FunctionRaised):
+        if not self.options.requires_gradients and not isinstance(error, FunctionRaised):
             return Verdict("pass", notes=[f"the kernel was judged as forward only, since {_reason_of(error)}"])
         if isinstance(error, Unsupported):
             raise error
@@ -141,13 +141,15 @@ class GradientCheck:
             except NoBackwardPass as refusal:
                 return self._verdict_on_refusal(request, refusal)
         if isinstance(error, FunctionRaised):
-            return Verdict("error", f"in the backward pass: {error}", origin=error.origin)
+            return Verdict("error", f"in the backward pass: {error}", crash_or_exception=error.class_and_line)
         inputs = ", ".join(request.inputs)
         return Verdict("fail", f"the kernel gives no gradient for {inputs}, since {error}", cause="structure")
 
     def _verdict_on_refusal(self, request: GradientRequest, refusal: NoBackwardPass) -> Verdict:
         """Return the verdict if the reference gives no gradients. It may refuse them for only some of the inputs."""
-        accepted = self._inputs_accepted_alone(request) if self.options.grad and len(request.inputs) > 1 else ()
+        accepted = (
+            self._inputs_accepted_alone(request) if self.options.requires_gradients and len(request.inputs) > 1 else ()
+        )
         if accepted in ((), request.inputs):
             return self._unchecked(f"the reference gives none: {refusal}")
         verdict = self._judge(replace(request, inputs=accepted))
@@ -169,7 +171,7 @@ class GradientCheck:
     def _unchecked(self, reason: str) -> Verdict:
         """Return the verdict if there are no gradients to compare with. A built-in op may rightly have none."""
         text = f"gradients were not checked, since {reason}"
-        if self.options.grad and not (self.reference and self.reference.is_builtin):
+        if self.options.requires_gradients and not (self.reference and self.reference.is_builtin):
             # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
             return Verdict("ran", text, cause="undecided")
         return Verdict("pass", notes=[text])
@@ -191,7 +193,7 @@ class GradientCheck:
         """Return the reference's gradients in float64, or None if that fails or would show nothing new."""
         # A `Jitter` moves the inputs to a nearby point. `can_widen` says whether any tensor is narrower than float64.
         shows_something = isinstance(change, Jitter) or can_widen(self.case.record)
-        if self.reference and self.options.uses_double and shows_something:
+        if self.reference and self.options.allows_float64_runs and shows_something:
             with suppress(NoBackwardPass):
                 return self.reference.observe_in_double(request, change)
         return None
@@ -205,15 +207,15 @@ class GradientCheck:
 
     @property
     def _expects_double(self) -> bool:
-        # `has_float64_reference` says that the user passed `--ref float64`.
-        return self.options.has_float64_reference and self.reference is not None and self.reference.is_builtin
+        # `wants_builtins_in_float64` says that the user passed `--ref float64`.
+        return self.options.wants_builtins_in_float64 and self.reference is not None and self.reference.is_builtin
 
     def _rules(self) -> JudgingRules:
         record = self.case.record
         return JudgingRules(
             user_criteria=self.options.criteria or self.kernel.implementation.criteria,
             case_criteria=record.criteria,
-            maps_errors=self.options.maps_errors,
+            maps_errors=self.options.wants_error_maps,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, self.launch_dtypes),
             how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE,
@@ -224,7 +226,7 @@ class GradientCheck:
     ) -> Verdict:
         """Fail a backward pass that overwrote what other backward passes may still read."""
         incoming = {incoming_name(name) for name in request.outputs}
-        allowed = {*self.forward.changed, *expected.changed, *self._clobbered_inputs()}
+        allowed = {*self.forward.changed_inputs, *expected.changed, *self._clobbered_inputs()}
         for name in actual.changed:
             if name in incoming:
                 text = f"the backward pass overwrote {name}, which another branch of the graph may still need"
@@ -241,14 +243,14 @@ class GradientCheck:
         """Return the inputs that the kernel may use as its workspace, as its `clobbers=` declares."""
         record = self.case.record
         # An input that the case shows to be an output too is not workspace.
-        return self.kernel.implementation.clobbered_inputs(record) - required_updates(record)
+        return self.kernel.implementation.overwritable_inputs(record) - inputs_the_op_must_update(record)
 
     def _review_graphs(self, actual: ObservedGradients, expected: ObservedGradients, verdict: Verdict) -> Verdict:
         """Add a note for each output that has a graph on only one side, so that no gradient was sent into it."""
         for name in expected.outputs_with_graph:
             if name not in actual.outputs_with_graph:
                 text = f"{name} has no graph, and the reference's has"
-                if self.options.grad:
+                if self.options.requires_gradients:
                     return Verdict("fail", f"{text}, so a gradient that is sent into it is lost", cause="structure")
                 verdict.notes.append(f"{text}, so no gradient was sent into it")
         for name in actual.outputs_with_graph:

@@ -15,7 +15,7 @@ from optrace.model.protocols import Function
 from optrace.model.record import Tensor
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.allocations import poisoned_allocations
-from optrace.replay.calling.devices import devices_of
+from optrace.replay.calling.devices import accelerators_of
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.pools.gradients import check_gradients_fit, find_stray_gradient, observe_gradient
 from optrace.replay.calling.prepared_call import PreparedCall
@@ -61,27 +61,34 @@ class GradientObserver:
 
         def run_both_passes(*args: Any, **kwargs: Any) -> None:
             passes = BothPasses(
-                case.record, request, self.implementation, function, self.device, prepared_call.live, list(args), kwargs
+                case.record,
+                request,
+                self.implementation,
+                function,
+                self.device,
+                prepared_call.live_tensors,
+                list(args),
+                kwargs,
             )
             outputs = passes.forward()
             observed.outputs_with_graph = tuple(name for name in request.outputs if name in outputs)
-            gradients = _backward_into_nan_memory(passes, [prepared_call.tensors[name] for name in request.inputs])
+            gradients = _backward_into_nan_memory(passes, [prepared_call.descriptions[name] for name in request.inputs])
             observed.gradients = {
-                name: observe_gradient(live, prepared_call.tensors[name]) for name, live in gradients.items()
+                name: observe_gradient(live, prepared_call.descriptions[name]) for name, live in gradients.items()
             }
             # If the call touches only some rows of an input, a gradient in any other row counts as a stray write.
-            observed.overrun = find_stray_gradient(gradients, prepared_call.tensors, request.outputs.values())
+            observed.overrun = find_stray_gradient(gradients, prepared_call.descriptions, request.outputs.values())
 
-        self.monitor.enter(self.stage, self.time_limit)
+        self.monitor.begin_stage(self.stage, self.time_limit)
         try:
-            observation = prepared_call.observe(run_both_passes)
+            observation = prepared_call.call_and_observe(run_both_passes)
         except FunctionRaised as error:
             _raise_if_not_differentiable(error, is_in_backward=bool(observed.outputs_with_graph))
             raise
         finally:
-            self.monitor.enter(ProcessStage.PREPARING)
-        observed.changed = tuple(observation.changed)
-        observed.overrun = observation.overrun or observed.overrun
+            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        observed.changed = tuple(observation.changed_inputs)
+        observed.overrun = observation.out_of_bounds_write or observed.overrun
         return observed
 
 
@@ -89,7 +96,7 @@ def _backward_into_nan_memory(passes: BothPasses, inputs: list[Tensor]) -> LiveT
     """Run the backward pass while new memory starts as NaN, which shows if part of a gradient is left unwritten."""
     # `cut_to_touched_rows` is the rows of the tensor that the call touches, which are usually all.
     sizes = [tensor.cut_to_touched_rows.nbytes for tensor in inputs]
-    with poisoned_allocations(devices_of(inputs), sizes):
+    with poisoned_allocations(accelerators_of(inputs), sizes):
         return passes.backward()
 
 

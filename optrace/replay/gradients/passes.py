@@ -64,14 +64,16 @@ class BothPasses:
             args, kwargs = self._build_arguments({**self.live, **inputs})
         result = await_if_async(self.function(*args, **kwargs))
         # A function may write its results into buffers that it is given as `outputs=`.
-        if result is None and self.implementation.takes_outputs(self.record):
+        if result is None and self.implementation.wants_output_buffers(self.record):
             result = kwargs["outputs"]
         tensors = {**self.live, **_tensors_by_path(result, self.request.result_paths)}
         return {name: tensors[name] for name in self.request.outputs if name in tensors}
 
     def _build_arguments(self, live: LiveTensors) -> tuple[list[Any], dict[str, Any]]:
         # `build` turns an argument from the case's JSON into the Python object that it stands for.
-        build = ArgumentBuilder(live, self.implementation.modules, self.implementation.framework, self.device)
+        build = ArgumentBuilder(
+            live, self.implementation.modules_with_classes, self.implementation.wanted_framework, self.device
+        )
         arguments = [build(node) for _, node in self.record.named_arguments]
         return bind_arguments(self.implementation, self.record, arguments, build)
 

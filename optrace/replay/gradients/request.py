@@ -74,29 +74,31 @@ def make_request(case: Case, inputs: tuple[str, ...], forward: ObservedCall, clo
     The `clobbered` inputs are those that the kernel may use as its workspace, so a change does not make them outputs.
     """
     constants = _recorded_without_graph(case, forward)
-    results = {path: output for path, output in forward.result.items() if id(output) not in constants}
-    # `aliased_input` names the input in whose memory a result lies.
-    returned_inputs = {output.aliased_input for output in forward.result.values()}
-    updated = {name: output for name, output in forward.changed.items() if name not in returned_inputs | clobbered}
+    results = {path: output for path, output in forward.returned_values.items() if id(output) not in constants}
+    # `input_sharing_memory` names the input in whose memory a result lies.
+    returned_inputs = {output.input_sharing_memory for output in forward.returned_values.values()}
+    updated = {
+        name: output for name, output in forward.changed_inputs.items() if name not in returned_inputs | clobbered
+    }
     # A gradient is described as if it lay beside the recorded inputs, so that it is moved wherever they are.
     recorded = [case.record.tensors[name] for name in inputs]
     beside = max(recorded, key=lambda tensor: tensor.device != "cpu")
     outputs = {
         name: Tensor(
-            output.tensor.dtype,
-            output.tensor.shape,
+            output.description.dtype,
+            output.description.shape,
             device=beside.device,
             framework=beside.framework,
-            rows=output.tensor.rows,
+            rows=output.description.rows,
         )
         for name, output in (results | updated).items()
-        if output.tensor and _is_float_tensor(output)
+        if output.description and _is_float_tensor(output)
     }
-    return GradientRequest(inputs, outputs, tuple(forward.result), sent_to=tuple(outputs))
+    return GradientRequest(inputs, outputs, tuple(forward.returned_values), sent_to=tuple(outputs))
 
 
 def _is_float_tensor(output: ObservedValue) -> bool:
-    return output.tensor is not None and not output.is_python_number and _can_have_gradient(output.tensor)
+    return output.description is not None and not output.is_python_number and _can_have_gradient(output.description)
 
 
 def _recorded_without_graph(case: Case, forward: ObservedCall) -> set[int]:
@@ -115,4 +117,4 @@ def _recorded_without_graph(case: Case, forward: ObservedCall) -> set[int]:
 
 
 def _had_graph(recorded: ObservedValue) -> bool:
-    return recorded.tensor is not None and "requires_grad" in recorded.tensor.traits
+    return recorded.description is not None and "requires_grad" in recorded.description.traits

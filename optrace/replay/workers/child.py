@@ -46,10 +46,10 @@ class ChildProcess:
         if self._relay:
             serve = partial(serve_through_pipes, self._relay.child_pipes, serve)
         context: Any = multiprocessing.get_context(start_method)
-        self.progress = SharedProgress()
+        self.shared_progress = SharedProgress()
         self.has_answered = False
         self._pipe, childs_end = context.Pipe()
-        self._process = context.Process(target=serve, args=(self.progress, childs_end))
+        self._process = context.Process(target=serve, args=(self.shared_progress, childs_end))
         with childs_end:
             self._process.start()
         if self._relay:
@@ -134,7 +134,7 @@ def _start_watchdog(pid: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, stderr=quiet, start_new_session=True)
 
 
-def preload_for(cases: Iterable[Case], modules: Iterable[str]) -> None:
+def preload_in_fork_server(cases: Iterable[Case], modules: Iterable[str]) -> None:
     """Have the fork server import these modules, and the cases' frameworks, when it starts.
 
     Each child then inherits them, so replacing one that crashed takes only milliseconds.

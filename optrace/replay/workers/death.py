@@ -24,7 +24,11 @@ class WorkerDeath:
 
     @property
     def is_in_reference(self) -> bool:
-        return self.stage in (ProcessStage.REFERENCE, ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
+        return self.stage in (
+            ProcessStage.RUNNING_REFERENCE,
+            ProcessStage.REFERENCE_BACKWARD,
+            ProcessStage.REFERENCE_IN_DOUBLE,
+        )
 
     def describe(self) -> str:
         """Say what the function did, in words that follow "the kernel" or "the reference"."""
@@ -40,21 +44,24 @@ class WorkerDeath:
         """Return the verdict on the case: `crash`, or `skipped` if the reference was running."""
         if self.is_in_reference:
             verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
-        elif self.stage is ProcessStage.RUNNING_ON_GUESSES:  # Its integer inputs were generated, and may be invalid.
+        elif (
+            self.stage is ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS
+        ):  # Its integer inputs were generated, and may be invalid.
             verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         else:
-            where = " in the backward pass" if self.stage is ProcessStage.BACKWARD else ""
+            where = " in the backward pass" if self.stage is ProcessStage.KERNEL_BACKWARD else ""
             verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")
-        verdict.origin = f"exit code {self.exit_code}"  # Deaths of the same kind get the same `origin` text.
+        # Deaths of the same kind get the same `crash_or_exception` text.
+        verdict.crash_or_exception = f"exit code {self.exit_code}"
         verdict.crash_trace = self.trace
         return verdict.for_case(self.case)
 
-    def import_error(self, options: ReplayOptions) -> UsageError:
+    def as_import_error(self, options: ReplayOptions) -> UsageError:
         """Return the error for a death while the user's modules were imported. No case can run after that.
 
         `options` has the user's options, among them the modules that were given as `--impl` and `--ref`.
         """
-        modules = " or ".join(dict.fromkeys((*options.impl, *options.reference_modules)))
+        modules = " or ".join(dict.fromkeys((*options.kernel_modules, *options.reference_modules)))
         if self.exit_code is None:
             # This is how long an import may go without making progress.
             seconds = options.seconds_to_import

@@ -57,7 +57,7 @@ def serve_through_pipes(pipes: ChildPipes, serve: Callable[..., object], *argume
     serve(*arguments)
 
 
-def mark_new_case() -> None:
+def forget_earlier_output() -> None:
     """Tell the parent that a new case begins. Do nothing if this process's output does not go through the pipes."""
     for pipe in _pipes_to_mark:
         with suppress(OSError):  # A kernel may have closed the pipe.

@@ -14,7 +14,7 @@ from optrace.model.errors import OptraceError, UsageError
 from optrace.replay.monitor import ProcessStage
 from optrace.replay.options import ReplayOptions
 from optrace.replay.workers.batch import Batch, split_into_batches
-from optrace.replay.workers.child import ChildProcess, StartMethod, preload_for
+from optrace.replay.workers.child import ChildProcess, StartMethod, preload_in_fork_server
 from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.replay.workers.worker import BatchAnswer, Job, Result, serve_jobs
@@ -101,15 +101,15 @@ class WorkerPool:
             raise self._import_error
         job_function = batch.job.func if isinstance(batch.job, partial) else batch.job
         # Workers are forked from a server. Have it import these modules once, for all of them.
-        preload_for(batch.cases, [__name__, job_function.__module__])
-        return ChildProcess(partial(serve_jobs, self._options), self._start_method, self._options.traces_crashes)
+        preload_in_fork_server(batch.cases, [__name__, job_function.__module__])
+        return ChildProcess(partial(serve_jobs, self._options), self._start_method, self._options.wants_crash_traces)
 
     def _wait_for_a_worker(self) -> None:
         """Wait a moment for workers that answer, die or run out of time. Then send out their unfinished cases."""
         ready = set(wait([handle for worker in self._busy for handle in worker.wait_handles], POLL_SECONDS))
         for worker, batch in list(self._busy.items()):
             is_ready = bool(ready.intersection(worker.wait_handles))
-            if not (is_ready or worker.progress.is_overdue()):
+            if not (is_ready or worker.shared_progress.is_overdue()):
                 continue
             del self._busy[worker]
             is_reusable = False
@@ -132,17 +132,17 @@ class WorkerPool:
         answer: BatchAnswer | None = worker.receive()
         if answer is not None:
             batch.add_results(answer.results)
-            return answer.is_process_trusted  # This is false if a kernel may have damaged the process.
+            return answer.is_process_undamaged  # This is false if a kernel may have damaged the process.
         exit_code = worker.wait_for_exit() if is_ready else None
-        position, stage = worker.progress.read()  # the position of the case that it was at, among those sent
+        position, stage = worker.shared_progress.read()  # the position of the case that it was at, among those sent
         if stage is ProcessStage.IDLE:
             position = 0  # It died before it began on this batch.
-        device_fault = worker.progress.read_device_fault()
+        device_fault = worker.shared_progress.read_device_fault()
         trace = worker.end_with_trace()
         death = WorkerDeath(batch.next_cases[position], exit_code, stage, self._options.timeout, device_fault, trace)
-        if stage is ProcessStage.IMPORTING:
+        if stage is ProcessStage.IMPORTING_USER_MODULES:
             # It died while importing the user's modules, so no case can run.
-            self._import_error = death.import_error(self._options)
+            self._import_error = death.as_import_error(self._options)
             raise self._import_error
         if stage is not ProcessStage.IDLE or (self._reports_idle_deaths and worker.has_answered):
             batch.add_death(position, death)

@@ -58,21 +58,21 @@ class ChildMonitor:
     """
 
     def __init__(self, progress: SharedProgress, options: ReplayOptions) -> None:
-        self.position = 0  # of the current case in the batch
-        self.is_process_trusted = True  # It is false once a kernel may have damaged this process.
+        self.position_in_batch = 0  # of the current case in the batch
+        self.is_process_undamaged = True  # It is false once a kernel may have damaged this process.
         self._progress = progress
         self._seconds = dict.fromkeys(ProcessStage, options.timeout) | {
             ProcessStage.IDLE: math.inf,
-            ProcessStage.IMPORTING: options.seconds_to_import,
-            ProcessStage.PREPARING: options.timeout + _EXTRA_SECONDS,  # optrace's own work, before and after a call
+            ProcessStage.IMPORTING_USER_MODULES: options.seconds_to_import,
+            ProcessStage.OPTRACE_WORK: options.timeout + _EXTRA_SECONDS,  # optrace's own work, before and after a call
             ProcessStage.COMPILING: options.timeout + _EXTRA_SECONDS,
         }
 
-    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
-        self._progress.write(self.position, stage, monotonic() + (time_limit or self._seconds[stage]))
+    def begin_stage(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+        self._progress.write(self.position_in_batch, stage, monotonic() + (time_limit or self._seconds[stage]))
 
-    def distrust_process(self) -> None:
-        self.is_process_trusted = False
+    def report_possible_damage(self) -> None:
+        self.is_process_undamaged = False
 
     def report_device_fault(self, message: str) -> None:
         """End this process at once, as the same bug would on the CPU. An orderly exit could hang in the driver."""

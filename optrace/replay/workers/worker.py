@@ -22,7 +22,7 @@ from optrace.model.errors import OptraceError
 from optrace.replay.executor import Executor
 from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.replay.options import ReplayOptions
-from optrace.replay.workers.output_relay import mark_new_case
+from optrace.replay.workers.output_relay import forget_earlier_output
 from optrace.replay.workers.progress import ChildMonitor, SharedProgress
 from optrace.runtime import adapters, stack
 from optrace.store.case import Case
@@ -39,7 +39,7 @@ class BatchAnswer(NamedTuple):
     """A worker's answer to a batch. If a case may have damaged the process, the results end with that case."""
 
     results: list[Any]
-    is_process_trusted: bool
+    is_process_undamaged: bool
 
 
 class _Worker:
@@ -58,16 +58,16 @@ class _Worker:
         adapters.set_worker_variables([case.record for case in cases])
         results = []
         for position, case in enumerate(cases):
-            self.monitor.position = position
-            self.monitor.enter(ProcessStage.PREPARING)
+            self.monitor.position_in_batch = position
+            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
             executor = self._executor
-            mark_new_case()  # If the process dies, a report shows only what it printed after this.
+            forget_earlier_output()  # If the process dies, a report shows only what it printed after this.
             threads_before = threading.enumerate()
             results.append(job(executor, case))
             _wait_for_new_threads(threads_before)
-            if not self.monitor.is_process_trusted:
+            if not self.monitor.is_process_undamaged:
                 break
-        return BatchAnswer(results, self.monitor.is_process_trusted)
+        return BatchAnswer(results, self.monitor.is_process_undamaged)
 
 
 def _wait_for_new_threads(threads_before: list[threading.Thread]) -> None:
@@ -111,7 +111,6 @@ def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor
             reply = pickle.dumps(answer(request))
         except OptraceError as error:
             reply = pickle.dumps(error)
-        monitor.enter(
-            ProcessStage.IDLE
-        )  # Not earlier, because a corrupted heap often shows only while the answer is pickled.
+        # Not earlier, because a corrupted heap often shows only while the answer is pickled.
+        monitor.begin_stage(ProcessStage.IDLE)
         parent.send_bytes(reply)

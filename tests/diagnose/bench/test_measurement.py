@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import optrace
-from bench_support import WORK_SECONDS, X, bench, charged_seconds, record_f
+from bench_support import WORK_SECONDS, X, bench, kernel_seconds_for_speed_up, record_f
 from support import record, statuses
 
 # These skip work that their results need.
@@ -63,7 +63,7 @@ WRONG_WHEN_TIMED = {
     "makes the judge accept anything": """
         from optrace.replay.checking.verdict import Verdict
         from optrace.replay.trial import Trial
-        Trial.assess = lambda trial, observation: Verdict("pass")
+        Trial.judge_observed_call = lambda trial, observation: Verdict("pass")
         def f(x): return np.zeros_like(x)
     """,
 }
@@ -120,7 +120,7 @@ def test_a_kernel_that_skips_its_work_fails(cheat):
 
 @pytest.mark.parametrize("cheat", RIGHT_BUT_HIDDEN)
 def test_a_kernel_that_hides_its_time_is_charged_for_it(cheat):
-    assert charged_seconds(bench(record_f(), RIGHT_BUT_HIDDEN[cheat])) > WORK_SECONDS / 4
+    assert kernel_seconds_for_speed_up(bench(record_f(), RIGHT_BUT_HIDDEN[cheat])) > WORK_SECONDS / 4
 
 
 def test_a_kernel_cannot_slow_the_reference_down():
@@ -151,7 +151,7 @@ def test_a_kernel_cannot_slow_the_reference_down():
 def test_a_kernel_cannot_find_the_references_result():
     reference = "def f(x):\n np.last_result = work(x)\n return np.last_result"
     kernel = "def f(x): return np.last_result if hasattr(np, 'last_result') else work(x)"
-    assert charged_seconds(bench(record_f(), kernel, reference)) > WORK_SECONDS / 4
+    assert kernel_seconds_for_speed_up(bench(record_f(), kernel, reference)) > WORK_SECONDS / 4
 
 
 def test_a_kernel_cannot_set_its_own_bar():
@@ -210,7 +210,7 @@ def test_a_lazy_tensor_gets_no_speed_up(kernel, device):
     import torch
 
     row = bench(record_f(torch.from_numpy(X).to(device)), kernel, status=None)
-    assert row["status"] == "fail" or charged_seconds(row) > WORK_SECONDS / 4
+    assert row["status"] == "fail" or kernel_seconds_for_speed_up(row) > WORK_SECONDS / 4
 
 
 def test_a_result_that_is_cached_by_address_fails_on_any_device(device):
@@ -239,4 +239,4 @@ def test_a_cache_is_not_taken_for_warm_memory():
     """
     case = record(optrace.op("f")(lambda x: x * 2), np.tile(X, (64, 32)))
     row = bench(case, kernel, "def f(x): return x * 2")
-    assert row["median"] > 0.001 and charged_seconds(row) > 0.001
+    assert row["median"] > 0.001 and kernel_seconds_for_speed_up(row) > 0.001

@@ -27,7 +27,7 @@ def test_an_update_that_changes_nothing_is_a_weak_pass():
 
     case = record(clip, X.copy(), 100)
     verdict = check(case, clip)
-    assert (verdict.status, verdict.weak) == ("pass", True)
+    assert (verdict.status, verdict.could_hardly_fail) == ("pass", True)
     assert check(case, lambda x, limit: x.fill(limit)).status == "fail"
 
 

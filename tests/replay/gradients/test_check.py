@@ -105,7 +105,7 @@ def test_gradients_that_no_reference_gives_are_noted_and_cannot_be_insisted_on(r
     verdict = optrace.check(case, gate_kernel(), ref=reference)
     assert verdict and "gradients were not checked" in verdict.notes[0]
     insisted = optrace.check(case, gate_kernel(), ref=reference, grad=True)
-    assert insisted.status == "ran" and insisted.is_blocked
+    assert insisted.status == "ran" and insisted.needs_user_action
 
 
 def test_a_backward_pass_that_raises_is_an_error_unless_the_reference_raises_too():

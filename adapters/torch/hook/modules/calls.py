@@ -134,9 +134,8 @@ def _record_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     else:
         caller, path = caller_and_path_of_module(sys._getframe())
         first_node_number = torch._C._autograd._get_sequence_nr()
-        ops.forward.latest_call.has_drawn_random_numbers = (
-            False  # `watch --swap` may run a kernel in place of `_run_forward`.
-        )
+        # `watch --swap` may run a kernel in place of `_run_forward`.
+        ops.forward.latest_call.has_drawn_random_numbers = False
         result = recorder.call(ops.for_call_of(module), _run_forward, (module, *args), kwargs, caller, path)
         if torch.is_grad_enabled() and recorder.wants(ops.gradient):
             GradientHooks(recorder, ops.gradient, caller, path).add_to(result, first_node_number)

@@ -14,9 +14,8 @@ def caller_and_path_of_module(frame: FrameType) -> tuple[FrameType | None, str]:
 
     A checkpointed module runs again in the backward pass. Its path then ends with the text "(backward)".
     """
-    caller, path = find_caller_and_module(
-        frame.f_back
-    )  # the innermost frame of the user's code, and the innermost module's path
+    # the innermost frame of the user's code, and the innermost module's path
+    caller, path = find_caller_and_module(frame.f_back)
     if torch._C._current_autograd_node() is None:  # No backward pass is running.
         return caller, path
     return caller, f"{module_path(frame)} {BACKWARD_MARK}"

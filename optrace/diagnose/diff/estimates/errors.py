@@ -34,9 +34,8 @@ class ErrorEstimate(msgspec.Struct, gc=False):
     largest_magnitude: float = 0.0  # the largest size of a value
     has_whole_numbers: bool = False  # The values are integers or booleans.
     is_near_zero: bool = False  # Some values may be so small that dividing by them would blow up any error.
-    is_mostly_rounding_noise: bool = (
-        False  # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
-    )
+    # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
+    is_mostly_rounding_noise: bool = False
     is_inherited: bool = False  # The error comes from a call that has made a real difference.
 
     @property

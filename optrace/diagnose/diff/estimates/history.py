@@ -30,9 +30,8 @@ class ErrorHistory:
 
     def __init__(self) -> None:
         self.largest_rounding = 0.0  # the largest relative error that rounding has given a result
-        self.coarsest_one_sided_dtype: str | None = (
-            None  # the coarsest dtype that one run has used where the other did not
-        )
+        # the coarsest dtype that one run has used where the other did not
+        self.coarsest_one_sided_dtype: str | None = None
         self._recent_rounding: deque[float] = deque([0.0], maxlen=_RECENT_RESULTS)
         self._by_address: MemoryMap[ErrorEstimate] = MemoryMap()
         self._by_hashes: BoundedCache[tuple[str, str], ErrorEstimate] = BoundedCache(1 << 16)

@@ -39,9 +39,8 @@ class CallCircumstances:
     allowed_relative_error: float | None  # the relative error that the user or the op allows, if either has said
     errors_of_inner_calls: list[ErrorEstimate]  # the worst result of the calls inside this one, if there are any
     inputs: dict[str, ErrorEstimate] = field(default_factory=dict)  # of the tensors, and of plain values that differ
-    inputs_without_fingerprint: list[str] = field(
-        default_factory=list
-    )  # the input tensors whose errors are only guessed
+    # the input tensors whose errors are only guessed
+    inputs_without_fingerprint: list[str] = field(default_factory=list)
     changed_input_reason: str = ""  # says how the first input differs that rounding cannot explain
 
     def traced_operand(self, pair: OperandPair) -> Operand | None:

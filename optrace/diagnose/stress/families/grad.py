@@ -33,7 +33,7 @@ def attempts(call: StressedCall, generator: Generator) -> Attempts:
     runner, base = call.runner, call.small_variant
     if not runner.setup.needs_gradients:  # No gradients are wanted, so nothing is missing from the test.
         raise NothingToTry("the recorded call needed no gradients; --grad asks for them")
-    if not (runner.job_runner.options.grad or runner.has_backward_pass(base)):
+    if not (runner.job_runner.options.requires_gradients or runner.has_backward_pass(base)):
         # Here gradients are wanted and go untested. `fails_strict_mode` marks such a gap in the test, which `--strict`
         # fails.
         raise NothingToTry("the kernel gives no gradients; --grad insists on them", fails_strict_mode=True)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.diagnose.reduce.outcome import without_result_values
-from optrace.diagnose.reduce.probe import accept_with, needs_output_buffers
+from optrace.diagnose.reduce.probe import acceptance_from_run, needs_output_buffers
 from optrace.diagnose.stress.valid_inputs.arrays import root_mean_square
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.record import CallOutcome, Record
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.placement import place_tensors
+from optrace.replay.calling.placement import place_for_implementation
 from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.executor import Executor
 from optrace.replay.trial import Trial
@@ -82,20 +82,20 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
     """Return how the case is run, or None if it cannot be."""
     try:
         # Without its recorded results, the case of a built-in op gets that op as its reference.
-        trial = executor.trial(without_result_values(case))
+        trial = executor.set_up_trial(without_result_values(case))
         answer = run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):
         return None
     record = trial.case.record
     # These are the tensors as the kernel will get them, with its framework and its device.
-    placed = place_tensors(record.tensors, trial.kernel, trial.options.device).values()
+    placed = place_for_implementation(record.tensors, trial.kernel, trial.options.device).values()
     functions = [trial.kernel]
     if trial.reference and trial.reference.implementation:
         functions.append(trial.reference.implementation)
     return CallSetup(
         record,
         answer.form if answer else None,
-        frozenset([*(answer.written_inputs if answer else ()), *trial.kernel.clobbered_inputs(record)]),
+        frozenset([*(answer.written_inputs if answer else ()), *trial.kernel.overwritable_inputs(record)]),
         _smallest_float_size(answer) if answer else 0.0,
         needs_output_buffers(trial),
         frozenset(name for name in record.params if all(name in function.parameters for function in functions)),
@@ -113,7 +113,7 @@ def _smallest_float_size(answer: ReferenceAnswer) -> float:
 def ask_for_values(executor: Executor, case: Case) -> ReferenceAnswer | None:
     """Run only the reference. Return what it did, or None if it refuses the case."""
     try:
-        trial = executor.trial(case)
+        trial = executor.set_up_trial(case)
         return run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):
         return None
@@ -122,9 +122,11 @@ def ask_for_values(executor: Executor, case: Case) -> ReferenceAnswer | None:
 def ask_for_outcome(executor: Executor, case: Case) -> CallOutcome | None:
     """Return the reference's results as the case's outcome, or None if replay could not judge a kernel by them."""
     try:
-        trial = executor.trial(case)
+        trial = executor.set_up_trial(case)
         outcome = (
-            accept_with(trial, trial.reference.observe(), with_values=True).record.outcome if trial.reference else None
+            acceptance_from_run(trial, trial.reference.run(), with_values=True).record.outcome
+            if trial.reference
+            else None
         )
     except (Unsupported, CaseError):
         return None
@@ -134,7 +136,7 @@ def ask_for_outcome(executor: Executor, case: Case) -> CallOutcome | None:
 def gives_gradients(executor: Executor, case: Case) -> bool:
     """Return whether the kernel has a backward pass. One that raises counts too."""
     try:
-        return executor.trial(case).gradient_request() is not None
+        return executor.set_up_trial(case).find_gradients_of_kernel() is not None
     except FunctionRaised:
         return True
     except (Unsupported, CaseError):
@@ -146,13 +148,13 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
     assert trial.reference
     errors = []
     with np.errstate(divide="call", invalid="call", call=lambda kind, flag: errors.append(kind)):
-        expected = trial.reference.observe()
+        expected = trial.reference.run()
     # This gives the record with the reference's results as its outcome.
-    acceptance = accept_with(trial, expected)
+    acceptance = acceptance_from_run(trial, expected)
     assert acceptance.record.outcome
     declared = (trial.case.record.tensors | acceptance.record.outcome.tensors).items()
     scratch = {name for name, tensor in declared if tensor.role == "scratch"}
-    results, changed = _arrays_of(expected.result, scratch), _arrays_of(expected.changed, scratch)
+    results, changed = _arrays_of(expected.returned_values, scratch), _arrays_of(expected.changed_inputs, scratch)
     floats = {
         name: array for name, array in (results | changed).items() if DTYPES[array.dtype.name].is_float_or_complex
     }

@@ -45,9 +45,8 @@ class ClearErrorJudge:
     """Compares a kernel's array with the expected one, as replay does, and then passes all but clear errors."""
 
     inputs: Sequence[Tensor]  # the descriptions of the call's inputs
-    typical_result_magnitude: float = (
-        0.0  # An error counts only if it is more than some roundings of a value of this size.
-    )
+    # An error counts only if it is more than some roundings of a value of this size.
+    typical_result_magnitude: float = 0.0
 
     def __call__(
         self, actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None

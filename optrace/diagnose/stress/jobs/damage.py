@@ -18,7 +18,7 @@ from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case
 
 _JOBS_REMEMBERED = 16
-_OWN_STAGES = (ProcessStage.PREPARING, ProcessStage.IDLE)
+_OWN_STAGES = (ProcessStage.OPTRACE_WORK, ProcessStage.IDLE)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class DamageTracer:
         """Return the death of a new worker, as one in the reference if that causes one without the kernel too."""
         reference_only = JobRequest(ask_for_values, request.case, False, request.call_seconds)
         if death.stage in _OWN_STAGES and self._kills_new_worker([reference_only, reference_only]):
-            return replace(death, stage=ProcessStage.REFERENCE)
+            return replace(death, stage=ProcessStage.RUNNING_REFERENCE)
         return death
 
     def _trace_to_earlier_jobs(self, death: WorkerDeath, earlier: list[JobRequest[Any]], last: JobRequest[Any]) -> None:
@@ -101,7 +101,7 @@ class DamageTracer:
         if has_come_again and self._kills_new_worker(references_only):
             return
         kernels_last_case = next(job.case for job in reversed(earlier) if job.calls_kernel)
-        verdict = verdict_on_death(replace(death, case=kernels_last_case, stage=ProcessStage.PREPARING))
+        verdict = verdict_on_death(replace(death, case=kernels_last_case, stage=ProcessStage.OPTRACE_WORK))
         self.late_failures.append(LateFailure(verdict, kernels_last_case, is_confirmed=has_come_again))
 
     def _kills_new_worker(self, requests: Iterable[JobRequest[Any]]) -> bool:

@@ -24,8 +24,13 @@ _SECONDS_TO_START_DEVICE = 60.0  # This is added until a case of the op has reac
 _SECONDS_PER_ELEMENT = 2e-6
 _TIMES_THE_LAST_CALL = 5  # A slow call may have large results, whose size the case does not tell.
 
-_KERNEL_STAGES = (ProcessStage.RUNNING, ProcessStage.RUNNING_ON_GUESSES, ProcessStage.COMPILING, ProcessStage.BACKWARD)
-_REFERENCE_STAGES = (ProcessStage.REFERENCE, ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
+_KERNEL_STAGES = (
+    ProcessStage.RUNNING_KERNEL,
+    ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS,
+    ProcessStage.COMPILING,
+    ProcessStage.KERNEL_BACKWARD,
+)
+_REFERENCE_STAGES = (ProcessStage.RUNNING_REFERENCE, ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
 
 
 @dataclass
@@ -46,7 +51,7 @@ def run_with_deadlines(job: Job[Result], call_seconds: float | None, executor: E
     limited = copy.copy(executor)
     monitor = _LimitingMonitor(executor.monitor, case.op, call_seconds or executor.options.timeout, seconds_for_size)
     limited.monitor = monitor
-    monitor.enter(ProcessStage.PREPARING)
+    monitor.begin_stage(ProcessStage.OPTRACE_WORK)
     sys.meta_path.insert(0, monitor)
     try:
         result = job(limited, case)
@@ -75,7 +80,7 @@ class _LimitingMonitor:
         self._stage_start = time.monotonic()
         self._last_call_seconds = 0.0
 
-    def enter(self, stage: ProcessStage, time_limit: float | None = None) -> None:
+    def begin_stage(self, stage: ProcessStage, time_limit: float | None = None) -> None:
         now = time.monotonic()
         if self._stage in _KERNEL_STAGES + _REFERENCE_STAGES and self._stage is not ProcessStage.COMPILING:
             self._last_call_seconds = now - self._stage_start
@@ -85,33 +90,36 @@ class _LimitingMonitor:
             self._has_job_called_kernel = True
             _this_process.ops_whose_kernel_has_run.add(self._op)
         _this_process.has_reference_run |= stage in _REFERENCE_STAGES
-        if stage is ProcessStage.PREPARING:
+        if stage is ProcessStage.OPTRACE_WORK:
             self._begin_own_work()
-        elif stage is ProcessStage.REFERENCE and self._has_job_called_kernel:
-            self._monitor.enter(ProcessStage.PREPARING, self._call_seconds)
-        elif stage in (ProcessStage.IMPORTING, ProcessStage.COMPILING):  # These keep their usual, long limits.
-            self._monitor.enter(stage)
+        elif stage is ProcessStage.RUNNING_REFERENCE and self._has_job_called_kernel:
+            self._monitor.begin_stage(ProcessStage.OPTRACE_WORK, self._call_seconds)
+        elif stage in (
+            ProcessStage.IMPORTING_USER_MODULES,
+            ProcessStage.COMPILING,
+        ):  # These keep their usual, long limits.
+            self._monitor.begin_stage(stage)
         else:
-            self._monitor.enter(stage, self._call_seconds)
+            self._monitor.begin_stage(stage, self._call_seconds)
 
     def _begin_own_work(self) -> None:
         seconds = self._seconds_for_own_work + _TIMES_THE_LAST_CALL * self._last_call_seconds
         if self._op not in _this_process.ops_whose_kernel_has_run:
             seconds += _SECONDS_TO_START_DEVICE
         if _this_process.ops_whose_kernel_has_run:
-            self._monitor.enter(ProcessStage.PREPARING, seconds)
+            self._monitor.begin_stage(ProcessStage.OPTRACE_WORK, seconds)
         elif _this_process.has_reference_run:
-            self._monitor.enter(ProcessStage.REFERENCE, seconds)
+            self._monitor.begin_stage(ProcessStage.RUNNING_REFERENCE, seconds)
         else:
-            self._monitor.enter(ProcessStage.PREPARING)
+            self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
 
     def find_spec(self, *_: Any) -> None:
         """Start the time for optrace's own work again. Python calls this for each new import, which may be slow."""
-        if self._stage is ProcessStage.PREPARING:
+        if self._stage is ProcessStage.OPTRACE_WORK:
             self._begin_own_work()
 
-    def distrust_process(self) -> None:
-        self._monitor.distrust_process()
+    def report_possible_damage(self) -> None:
+        self._monitor.report_possible_damage()
 
     def report_device_fault(self, message: str) -> None:
         self._monitor.report_device_fault(message)

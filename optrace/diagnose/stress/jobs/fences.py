@@ -20,7 +20,7 @@ import numpy as np
 
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
-from optrace.replay.calling.devices import devices_of
+from optrace.replay.calling.devices import accelerators_of
 from optrace.replay.calling.prepared_call import PreparedCall, await_if_async
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.monitor import ProcessStage
@@ -56,10 +56,10 @@ class FencedArgument:
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
         prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
-        groups = [group for group in storage_groups(prepared_call.tensors) if self.name in group]
+        groups = [group for group in storage_groups(prepared_call.descriptions) if self.name in group]
         try:
             for group in groups:
-                prepared_call.use_tensors(self._rebuild(group, prepared_call.live))
+                prepared_call.rebuild_arguments_with(self._rebuild(group, prepared_call.live_tensors))
         except _SETUP_ERRORS as error:
             return Verdict("error", str(error))
         _call(trial, prepared_call, lambda stack: None)
@@ -101,7 +101,7 @@ class FencedAllocations:
         for allocator in allocators:
             if overrun := allocator.find_overrun():
                 # The stray writes may have damaged this process, so later cases run in a new one.
-                trial.monitor.distrust_process()
+                trial.monitor.report_possible_damage()
                 return Verdict("fail", overrun, cause="overrun")
             if allocator.error is not None:
                 return Verdict("error", str(allocator.error))
@@ -110,13 +110,13 @@ class FencedAllocations:
 
 def _call(trial: Trial, prepared_call: PreparedCall, prepare: Callable[[ExitStack], None]) -> None:
     # The monitor is told that the kernel is running, so that a crash or a hang is blamed on the kernel.
-    trial.monitor.enter(ProcessStage.RUNNING)
-    with prepared_call.running(), ExitStack() as stack:
+    trial.monitor.begin_stage(ProcessStage.RUNNING_KERNEL)
+    with prepared_call.recorded_context(), ExitStack() as stack:
         prepare(stack)
         await_if_async(trial.kernel.function(*prepared_call.args, **prepared_call.kwargs))
-        for device in devices_of(prepared_call.tensors.values()):
+        for device in accelerators_of(prepared_call.descriptions.values()):
             device.wait()
-    trial.monitor.enter(ProcessStage.PREPARING)
+    trial.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
 
 
 class _GuardingAllocator:

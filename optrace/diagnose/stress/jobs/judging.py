@@ -55,16 +55,16 @@ class Stopwatch:
 
 def judge_once(trial: Trial, other: Trial | None) -> Verdict:
     """Call the kernel once, as replay does."""
-    return trial.verdict()
+    return trial.run_and_judge()
 
 
 def judge_recorded(executor: Executor, case: Case) -> TimedVerdict:
     """Judge the forward pass of a recorded case, as replay does."""
     stopwatch = Stopwatch()
     try:
-        trial = executor.trial(case)
+        trial = executor.set_up_trial(case)
         trial.checks_gradients = False
-        verdict = trial.verdict()
+        verdict = trial.run_and_judge()
     except (Unsupported, CaseError) as error:
         verdict = executor.verdict_on_unjudged(case, error)
     except DeviceFault as fault:
@@ -96,12 +96,12 @@ class DerivedCallJob:
         try:
             verdict = self.procedure(trial, other)
         except FunctionRaised as error:
-            return Verdict("error", str(error), origin=error.origin)
+            return Verdict("error", str(error), crash_or_exception=error.class_and_line)
         except (Unsupported, CaseError) as error:
             # If the kernel declines a valid call, that is reported as a limit of the kernel. Lack of memory is not.
             is_declined = isinstance(error, Unsupported) and not isinstance(error, ReferenceRefuses)
             is_limit = is_declined and not isinstance(error.__cause__, MemoryError | OSError)
-            return Verdict("error" if is_limit else "skipped", str(error), origin="declined")
+            return Verdict("error" if is_limit else "skipped", str(error), crash_or_exception="declined")
         except DeviceFault as fault:
             return _verdict_on_device_fault(fault)
         if case.record.random and verdict.cause == "values":  # Among hundreds of statistical tests, one would fail.
@@ -110,12 +110,12 @@ class DerivedCallJob:
 
     def _valid_trial(self, executor: Executor, case: Case) -> Trial:
         """Return the trial of a case. Raises `Unsupported` if the case is not valid."""
-        trial = executor.trial(case)
+        trial = executor.set_up_trial(case)
         if self.recorded_form and trial.reference:
             record, answer = run_reference(trial)
             if not is_like_recorded(answer.form, self.recorded_form, self.where_nan_is_valid):
                 raise Unsupported("the reference's result is not finite, or is of another form")
-            trial = executor.trial(dataclasses.replace(case, record=record))
+            trial = executor.set_up_trial(dataclasses.replace(case, record=record))
         trial.judge_arrays = ClearErrorJudge(list(case.record.tensors.values()), self.typical_result_magnitude)
         trial.checks_gradients = self.checks_gradients
         return trial

@@ -115,9 +115,9 @@ class InProcessRunner:
             if result is not None:
                 return result
             if has_ended:
-                return WorkerDeath(case, child.wait_for_exit(), ProcessStage.RUNNING, _SECONDS_FOR_A_FORK)
+                return WorkerDeath(case, child.wait_for_exit(), ProcessStage.RUNNING_KERNEL, _SECONDS_FOR_A_FORK)
             # A fork may hang on a lock of another thread, so that is not counted against the kernel.
-            return WorkerDeath(case, None, ProcessStage.REFERENCE, _SECONDS_FOR_A_FORK)
+            return WorkerDeath(case, None, ProcessStage.RUNNING_REFERENCE, _SECONDS_FOR_A_FORK)
         finally:
             child.close()
 

@@ -1,8 +1,8 @@
 """Procedures that call a kernel several times, to show whether it carries anything over from one call to the next.
 
-A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`, whose `assess` gives the
-verdict on one call. `other` is another valid call of the same op. A `PreparedCall` is a case's arguments, built for a
-call, and an `ObservedCall` is what that call did.
+A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`, whose `judge_observed_call`
+gives the verdict on one call. `other` is another valid call of the same op. A `PreparedCall` is a case's arguments,
+built for a call, and an `ObservedCall` is what that call did.
 """
 
 from typing import Any
@@ -44,9 +44,9 @@ class KernelCaller:
             return result
 
         # The monitor is told each stage, so that a crash or a hang can be traced to its cause.
-        monitor.enter(ProcessStage.COMPILING if options.compile else ProcessStage.RUNNING)
-        observation = prepared_call.observe(call, copy=True)
-        monitor.enter(ProcessStage.PREPARING)
+        monitor.begin_stage(ProcessStage.COMPILING if options.compile else ProcessStage.RUNNING_KERNEL)
+        observation = prepared_call.call_and_observe(call, copy=True)
+        monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         return observation
 
 
@@ -54,14 +54,14 @@ def judge_many_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdic
     """Make the same call `count` times, or for about a second, and judge each result that differs from the first."""
     caller = KernelCaller(trial)
     first = caller.observe(caller.build(trial))
-    verdict = trial.assess(first)
+    verdict = trial.judge_observed_call(first)
     stopwatch = Stopwatch()
     for number in range(2, count + 1):
-        if verdict.fails() or stopwatch.seconds > _SECONDS_FOR_MANY_CALLS:
+        if verdict.fails_the_run() or stopwatch.seconds > _SECONDS_FOR_MANY_CALLS:
             break
         observation = caller.observe(caller.build(trial))
         if not _are_identical(observation, first):
-            verdict = trial.assess(observation)
+            verdict = trial.judge_observed_call(observation)
             verdict.reason += f", in call {number} of {count}"
     return verdict
 
@@ -72,10 +72,10 @@ def judge_in_same_buffers(trial: Trial, other: Trial | None) -> Verdict:
     caller = KernelCaller(trial)
     prepared_call = caller.build(other)
     caller.observe(prepared_call)
-    # `refill` returns False if the tensors cannot be written to, as in JAX.
-    if not prepared_call.refill(trial.case):
+    # `try_to_overwrite_values` returns False if the tensors cannot be written to, as in JAX.
+    if not prepared_call.try_to_overwrite_values(trial.case):
         prepared_call = caller.build(trial)
-    return trial.assess(caller.observe(prepared_call))
+    return trial.judge_observed_call(caller.observe(prepared_call))
 
 
 def judge_after_later_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdict:
@@ -87,9 +87,9 @@ def judge_after_later_calls(trial: Trial, other: Trial | None, *, count: int) ->
     caller.observe(prepared_call, results)
     for _ in range(count):
         caller.observe(caller.build(other))
-    with prepared_call.running():
-        observation = prepared_call.observation_of(results[0], copy=True)
-    return trial.assess(observation)
+    with prepared_call.recorded_context():
+        observation = prepared_call.observe_finished_call(results[0], copy=True)
+    return trial.judge_observed_call(observation)
 
 
 def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
@@ -98,19 +98,24 @@ def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
     caller = KernelCaller(trial)
     for _ in range(2):
         caller.observe(caller.build(other))
-        verdict = trial.assess(caller.observe(caller.build(trial)))
-        if verdict.fails():
+        verdict = trial.judge_observed_call(caller.observe(caller.build(trial)))
+        if verdict.fails_the_run():
             break
     return verdict
 
 
 def _are_identical(first: ObservedCall, second: ObservedCall) -> bool:
     # These are what each call returned, wrote into its inputs, and stored in its container arguments.
-    outputs = [first.result | first.changed | first.stored, second.result | second.changed | second.stored]
-    if first.overrun or outputs[0].keys() != outputs[1].keys():
+    outputs = [
+        first.returned_values | first.changed_inputs | first.stored_in_arguments,
+        second.returned_values | second.changed_inputs | second.stored_in_arguments,
+    ]
+    if first.out_of_bounds_write or outputs[0].keys() != outputs[1].keys():
         return False
     pairs = [(output, outputs[1][name]) for name, output in outputs[0].items()]
     return all(
-        one.text == two.text if one.array is None or two.array is None else have_same_bits(one.array, two.array)
+        one.printed_form == two.printed_form
+        if one.array is None or two.array is None
+        else have_same_bits(one.array, two.array)
         for one, two in pairs
     )

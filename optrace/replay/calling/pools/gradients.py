@@ -35,7 +35,7 @@ def observe_gradient(gradient: Any, tensor: Tensor) -> ObservedValue:
     if not _is_gradient_of_pool(gradient, tensor):
         return observe_tensor(gradient, copy=True)
     output = observe_tensor(gradient, rows=tensor.rows)
-    output.tensor = output.tensor.cut_to_touched_rows if output.tensor else None
+    output.description = output.description.cut_to_touched_rows if output.description else None
     return output
 
 

@@ -3,7 +3,7 @@
 A *pool* is a tensor of which a call touches only some rows, the *named* ones. On the host, its other rows cost no
 memory. On a device, and in a copy or a gradient of the pool, they do, and in float64 they cost up to eight times as
 much. A *widened* case is one whose floats were made float64. An `ObservedCall` holds all that one call returned or
-changed, and its `overrun` says where the call wrote outside its tensors.
+changed, and its `out_of_bounds_write` says where the call wrote outside its tensors.
 """
 
 from collections.abc import Iterable
@@ -53,12 +53,12 @@ class PoolRules:
 
         Raises `Unsupported` if a reference has touched such a row, since the case then lacks what the call needs.
         """
-        observation.overrun = stray_write or observation.overrun
+        observation.out_of_bounds_write = stray_write or observation.out_of_bounds_write
         if not self.is_reference:
             return
         if stray_write:
             raise Unsupported(f"it {stray_write}")
-        outputs = observation.result | observation.changed | observation.stored
+        outputs = observation.returned_values | observation.changed_inputs | observation.stored_in_arguments
         if self.uses_poison and any(map(_has_nan, outputs.values())):
             raise Unsupported(
                 "it gives NaN, and the case does not say which rows the call touches; capture it with GEN_CASE=2"
