@@ -110,7 +110,7 @@ class Descriptor(CaseFileStruct, frozen=True):
         The start is negative if a stride is.
         """
         if self.strides is None or 0 in self.shape:
-            return 0, self.nbytes
+            return 0, math.prod(self.shape) * DTYPES[self.dtype].size
         start, end = 0, self.itemsize
         for size, stride in zip(self.shape, self.byte_strides, strict=True):
             if stride < 0:

@@ -22,9 +22,9 @@ def to_node(key: CacheKey, path: str = "", name_tensor: TensorNamer = str) -> Js
     `path` is the argument's name. `name_tensor` is called for each tensor, in order, with a path
     such as `x[0].weight`. It returns the name by which the node refers to that tensor.
     """
+    if type(key) is not tuple:
+        return _own_key_node(key)
     match key:
-        case None | int() | str():
-            return _own_key_node(key)
         case (type(), *_):
             return {"tensor": name_tensor(path)}
         case ("bool", value):

@@ -13,7 +13,7 @@ import stat
 from bisect import bisect_left
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress, pairwise
 from operator import attrgetter, ne
 from pathlib import Path
@@ -43,6 +43,7 @@ encode_json = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
 
 _START_OF_HEAD = b'{\n "format": '
+_FIRST_LINE = b"%b%d" % (_START_OF_HEAD, OLDEST_FORMAT)
 _END_OF_HEAD = b',\n "outcome": '
 _START_OF_SOURCE_LINE = b'\n "source": '
 _ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("format", "tensors", "outcome"))
@@ -61,7 +62,7 @@ def render_case(record: Record) -> bytes:
 def render_head(record: Record, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
     """Return the text of a case's file up to its outcome, with format version 1. `declare_version` can change it."""
     values = _get_one_line_fields(record)
-    text = b"%b%d" % (_START_OF_HEAD, OLDEST_FORMAT)
+    text = _FIRST_LINE
     for line_start, value in compress(zip(_LINE_STARTS, values, strict=True), map(ne, values, _DEFAULTS)):
         text += line_start + encode_json(value)
     return b'%b,\n "tensors": %b%b' % (text, _render_tensors(record.tensors, encode_tensor), _END_OF_HEAD)
@@ -81,8 +82,13 @@ def render_tail(outcome: CallOutcome | None, encode_tensor: Callable[[Tensor], b
 
 
 def _render_tensors(tensors: dict[str, Tensor], encode_tensor: Callable[[Tensor], bytes]) -> bytes:
-    lines = [b"\n  %b: %b" % (encode_json(name), encode_tensor(tensor)) for name, tensor in tensors.items()]
+    lines = [_start_of_tensor_line(name) + encode_tensor(tensor) for name, tensor in tensors.items()]
     return b"{%b\n }" % b",".join(lines)
+
+
+@lru_cache(4096)
+def _start_of_tensor_line(name: str) -> bytes:
+    return b"\n  %b: " % encode_json(name)
 
 
 def encode_with_placeholder(tensor: Tensor) -> bytes:
@@ -125,6 +131,15 @@ class CaseTemplate:
     def fill(self, values: Iterable[StoredValues]) -> bytes:
         """Return the text with these values in its placeholders, in order."""
         return self._format % tuple(map(_encode_values, values))
+
+    def fill_with_omission(self, reason: str) -> bytes:
+        """Return the text in which no tensor has values, for this reason."""
+        return self._text.replace(b"\0", _encode_omission(reason))
+
+
+@lru_cache(64)
+def _encode_omission(reason: str) -> bytes:
+    return encode_json(StoredValues(omitted=reason))
 
 
 def _encode_values(values: StoredValues) -> bytes:

@@ -49,13 +49,14 @@ class CaseInProgress:
 
     def __init__(self, signature: Signature, input_values: list[StoredValues], why_no_values: str | None) -> None:
         self.signature = signature
-        self.input_values = input_values  # for each input tensor, its encoded values or why they are omitted
+        self.input_values = input_values  # one for each input tensor, unless the case has no values at all
         self.input_copies: dict[int, bytes] = {}  # the bytes of the small inputs before the call, by index
         self.rows: CallRows | None = None  # the rows that the call touches, if only those of some tensors are kept
-        self.why_no_values = why_no_values  # None unless the case has no values
+        self.why_no_values = why_no_values  # None if the case has values
         self.why_no_outputs = why_no_values  # None if the outputs' values are to be kept
         # The template is the head's text with a placeholder for each tensor's values.
-        self.head = signature.template.fill(input_values)
+        template = signature.template
+        self.head = template.fill(input_values) if why_no_values is None else template.fill_with_omission(why_no_values)
         self.digest = head_digest(self.head)
         # The case that `id` names is either an earlier one, or an unfinished one that was written for this call.
         self.earlier_case: CaseOnDisk | None = None

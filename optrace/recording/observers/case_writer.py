@@ -102,7 +102,7 @@ class CaseWriter:
             # The user may delete a case at any time, so it is looked for again whenever a check is due.
             if not on_disk.is_due_at_use(now) or self.index.is_still_on_disk(on_disk, now):
                 return case
-        case = CaseInProgress(signature, [StoredValues(omitted=reason)] * len(signature.tensors), reason)
+        case = CaseInProgress(signature, [], reason)
         self.index.find_earlier_case(case, now)
         self._write_head(case)
         return case
@@ -162,7 +162,7 @@ class CaseWriter:
                 return finished_id
             _report_disk_limit()
             reason = PAST_DISK_LIMIT
-        return self._finish_with(case, template.fill([StoredValues(omitted=reason)] * len(outputs)), template.version)
+        return self._finish_with(case, template.fill_with_omission(reason), template.version)
 
     def _finish_with_values(
         self, case: CaseInProgress, template: CaseTemplate, output_values: list[StoredValues], files: ValueFiles
@@ -189,8 +189,9 @@ class CaseWriter:
 
     def finish_without_values(self, case: CaseInProgress, returned: OutputSignature) -> str | None:
         """Finish a case without values whose call has returned."""
+        assert case.why_no_values is not None
         template = returned.template(())
-        tail = template.fill([StoredValues(omitted=case.why_no_values)] * len(returned.tensors))
+        tail = template.fill_with_omission(case.why_no_values)
         finished_id = self._finish_with(case, tail, template.version)
         if finished_id is not None:
             self._share(case, finished_id, returned)

@@ -39,28 +39,23 @@ class JsonEventWriter:
 
         self.file = json_log.open_log(path, max_bytes)
         self.pid = os.getpid()
-        self._unwritten_ends: list[RaisedEvent | ReturnedEvent] = []
+        self.unwritten_ends: list[RaisedEvent | ReturnedEvent] = []
         self._retry_lock = Lock()
         self._input_templates: SignatureCache[Signature, _InputTemplate] = SignatureCache(_CACHED_TEMPLATES)
         self._output_templates: SignatureCache[TensorTable, bytes] = SignatureCache(_CACHED_TEMPLATES)
 
     def begin(self, call: RunningCall) -> str:
         signature = call.signature
-        inputs = self._input_templates.get(signature) or self._render_inputs(signature)
-        self.write_begin(call, inputs, call.input_addresses)
-        return signature.op.name
-
-    def write_begin(self, call: RunningCall, inputs: _InputTemplate, addresses: list[int]) -> None:
-        """Write the line that begins a call with these inputs."""
-        op, arguments, tensors = inputs
+        op, arguments, template = self._input_templates.get(signature) or self._render_inputs(signature)
+        tensors = Raw(template % tuple(call.input_addresses))
         event = CalledEvent(
             self.pid, op, call.number, get_ident(), time_ns(),
-            call.parent_number, call.file, call.line, call.module, arguments, Raw(tensors % tuple(addresses)),
-            stack.current_step,
+            call.parent_number, call.file, call.line, call.module, arguments, tensors, stack.current_step,
         )  # fmt: skip
-        if self._unwritten_ends:
+        if self.unwritten_ends:
             self._retry_ends()
         self.file.write(event)
+        return op
 
     def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
         """Return a shortcut for calls like this one, which has just begun, if an earlier one has returned."""
@@ -82,16 +77,16 @@ class JsonEventWriter:
         try:
             self.file.write(event)
         except OSError:  # a call with no end would look like a crash, so the end is written when the disk allows
-            self._unwritten_ends.append(event)
+            self.unwritten_ends.append(event)
             atexit.unregister(self._retry_ends_at_exit)
             atexit.register(self._retry_ends_at_exit)
 
     def _retry_ends(self) -> None:
         """Write the ends that could not be written in time. If that still fails, no other call can begin."""
         with self._retry_lock:
-            while self._unwritten_ends:
-                self.file.write(self._unwritten_ends[0])
-                del self._unwritten_ends[0]
+            while self.unwritten_ends:
+                self.file.write(self.unwritten_ends[0])
+                del self.unwritten_ends[0]
 
     def _retry_ends_at_exit(self) -> None:
         """At exit, write the ends that are still unwritten, or else count their calls as missing."""
@@ -100,7 +95,7 @@ class JsonEventWriter:
         try:
             self._retry_ends()
         except OSError as error:
-            for event in self._unwritten_ends:
+            for event in self.unwritten_ends:
                 self.file.note_missing(error.strerror or type(error).__name__, event.op)
 
     def abandon(self, call: RunningCall, op: str) -> None:
@@ -122,18 +117,25 @@ class _EventRepeat(RepeatShortcut):
         self, call: RunningCall, outputs: OutputSignature, writer: JsonEventWriter, inputs: _InputTemplate
     ) -> None:
         super().__init__(call, outputs)
-        self._writer = writer
-        self._op = call.signature.op.name
-        self._inputs = inputs
+        self._unwritten_ends = writer.unwritten_ends
+        self._pid = writer.pid
+        self._write = writer.file.write
+        self._op, self._arguments, self._input_template = inputs
         self._output_template = _json_template(outputs.tensors)
 
     def _write_begin(self, call: RunningCall, addresses: list[int]) -> bool:
-        self._writer.write_begin(call, self._inputs, addresses)
+        if self._unwritten_ends:  # The writer must try those lines again first.
+            return False
+        event = CalledEvent(
+            self._pid, self._op, call.number, get_ident(), time_ns(), call.parent_number, call.file, call.line,
+            call.module, self._arguments, Raw(self._input_template % tuple(addresses)), stack.current_step,
+        )  # fmt: skip
+        self._write(event)
         return True
 
     def _write_end(self, number: int, results: Sequence[Any], addresses: tuple[int, ...]) -> bool:
         tensors = Raw(self._output_template % addresses)
-        self._writer.file.write(ReturnedEvent(self._writer.pid, self._op, number, get_ident(), time_ns(), tensors))
+        self._write(ReturnedEvent(self._pid, self._op, number, get_ident(), time_ns(), tensors))
         return True
 
 

@@ -46,10 +46,7 @@ class AliasFinder:
         for tensor in tensors[known_count:]:
             self._extents.append(tensor.relative_byte_range)
         if len(tensors) <= _MOST_TENSORS_TO_PAIR and all(addresses):
-            self._pairs = []
-            for second in range(known_count, len(tensors)):
-                for first in range(second):
-                    self._pairs.append(self._prepare_pair(first, second))
+            self._pairs = self._bounds_of_pairs(known_count)
 
     def find(self, live_tensors: Sequence[Any], addresses: Sequence[int], input_links: Aliasing = ()) -> Aliasing:
         """Return the links between one call's tensors. For outputs, `input_links` are those between the inputs.
@@ -73,17 +70,21 @@ class AliasFinder:
 
         Two tensors may share memory only if the second's address minus the first's is between `low` and `high`.
         """
-        last = len(self.tensors) - 1
-        return [self._prepare_pair(first, last) for first in range(last)]
+        return self._bounds_of_pairs(len(self.tensors) - 1)
 
-    def _prepare_pair(self, first: int, second: int) -> _Pair:
-        first_low, first_high = self._extents[first]
-        second_low, second_high = self._extents[second]
-        # An extent includes 0, so `low <= 0 <= high`. They are 0 only for empty tensors, and the range is then widened,
-        # so that an empty tensor that occurs twice is noticed.
-        low = first_low - second_high
-        high = first_high - second_low
-        return first, second, low or -1, high or 1
+    def _bounds_of_pairs(self, start: int) -> list[_Pair]:
+        """Return the bounds for each tensor from the index `start` on, paired with each tensor before it."""
+        pairs = []
+        for second in range(start, len(self._extents)):
+            second_low, second_high = self._extents[second]
+            for first in range(second):
+                first_low, first_high = self._extents[first]
+                # An extent includes 0, so `low <= 0 <= high`. They are 0 only for empty tensors, and the range is then
+                # widened, so that an empty tensor that occurs twice is noticed.
+                low = first_low - second_high
+                high = first_high - second_low
+                pairs.append((first, second, low or -1, high or 1))
+        return pairs
 
     def _search(self, live_tensors: Sequence[Any], addresses: Sequence[int]) -> Aliasing:
         """Return all links: from each repeated object to its first occurrence, and from each tensor to its leader."""

@@ -36,7 +36,7 @@ class _CallFamily:
     __slots__ = ("alias_finder", "frameworks", "latest", "snapshot_framework_settings")
 
     def __init__(self, op: Op, scanner: ArgumentScanner) -> None:
-        descriptions = [describe(tensor) for tensor in scanner.tensors]
+        descriptions = list(map(describe, scanner.tensors))
         used_frameworks = {description.framework for description in descriptions}
         self.alias_finder = AliasFinder(descriptions, scanner.addresses)
         self.frameworks, self.snapshot_framework_settings = _stateful_frameworks(op.framework, *used_frameworks)
@@ -143,6 +143,8 @@ def _stateful_frameworks(*names: str | None) -> tuple[dict[str, Stateful], Calla
         if framework := adapters.adapter_with_settings(name):
             frameworks[name] = framework
     snapshot_functions = [framework.snapshot for framework in frameworks.values()]
+    if not snapshot_functions:
+        return frameworks, tuple  # This returns a constant, and is quicker to call than a Python function.
     if len(snapshot_functions) == 1:
         return frameworks, snapshot_functions[0]
     return frameworks, lambda: tuple(map(operator.call, snapshot_functions))

@@ -22,6 +22,7 @@ from optrace.runtime.key_to_json import to_node
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 _NO_HINT = Arg()
+_FLOAT_DTYPES = frozenset(name for name, dtype in DTYPES.items() if dtype.is_float_or_complex)
 _WRITING_ROLES = ("out", "inout", "scratch")
 
 
@@ -46,11 +47,11 @@ class TensorNamer:
         self.row_hints: dict[str, list[str]] = {}
         self._op = op
         self.descriptions = descriptions
-        self._links = {link.tensor: link for link in aliasing}
+        self._links = {link.tensor: link for link in aliasing} if aliasing else {}
         self._names: list[str] = list(input_namer._names) if input_namer else []  # one for each occurrence
         self._tensors: dict[str, Tensor] = dict(input_namer._tensors) if input_namer else {}
 
-    def name_tensors_in(self, key: CacheKey, parameter: str) -> JsonNode:
+    def name_tensors_in(self, parameter: str, key: CacheKey) -> JsonNode:
         """Name the tensors in one argument or result, and return it as the JSON tree of a case.
 
         `key` is a hashable summary of the argument or result, which has everything but its tensors' values.
@@ -62,7 +63,10 @@ class TensorNamer:
     def _name_next_tensor(self, path: str, parameter: str) -> str:
         index = len(self._names)
         hint = self.hints.get(path) or self.hints.get(parameter) or _NO_HINT
-        tensor = _apply_hints(self.descriptions[index], hint, path, self._op)
+        tensor = self.descriptions[index]
+        is_unhinted_float = hint is _NO_HINT and tensor.dtype in _FLOAT_DTYPES
+        if not is_unhinted_float or path.endswith(BUFFER_SUFFIX):  # Nothing is added to most tensors.
+            tensor = _apply_hints(tensor, hint, path, self._op)
         link = self._links.get(index)
         if link is not None and link.distance is None:  # it is the same object as an earlier tensor
             name = self._names[link.target]

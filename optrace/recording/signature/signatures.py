@@ -8,6 +8,7 @@ objects that were given for an op. A `Record` is the content of a case, and a `T
 from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from functools import cached_property, lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from msgspec.structs import replace
@@ -67,14 +68,17 @@ class Signature(TensorTable):
         # returns a value that changes whenever `state` would
         self.snapshot_framework_settings = snapshot_framework_settings
         hints = dict(key.hints) if callable(op.hints) else op.hints
-        self.has_row_hints = any(hint.has_rows for hint in hints.values())
+        self.has_row_hints = bool(hints) and any(hint.has_rows for hint in hints.values())
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
         names = positional_names(op.parameters, len(key.args))
         positional = list(zip(names, key.args, strict=True))
         keywords = list(zip(key.keyword_names, key.keyword_values, strict=True))
         secret_remover = self.secret_remover = SecretRemover(hints, keeps_texts, [*positional, *keywords, *key.params])
-        args = [namer.name_tensors_in(secret_remover.withhold(value, name), name) for name, value in positional]
-        kwargs = {name: namer.name_tensors_in(secret_remover.withhold(value, name), name) for name, value in keywords}
+        if secret_remover.has_arguments_with_text:
+            positional = [(name, secret_remover.withhold(value, name)) for name, value in positional]
+            keywords = [(name, secret_remover.withhold(value, name)) for name, value in keywords]
+        args = list(starmap(namer.name_tensors_in, positional))
+        kwargs = {name: namer.name_tensors_in(name, value) for name, value in keywords} if keywords else {}
         super().__init__(namer)
         self.record = Record(
             OLDEST_FORMAT,
@@ -201,10 +205,10 @@ class OutputSignature(TensorTable):
             else:
                 self.keys_of_new_tensor_tuple = _items_of_tensor_tuple(result_key)
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
-        self._result = namer.name_tensors_in(inputs.secret_remover.withhold(result_key, "result"), "result")
+        self._result = namer.name_tensors_in("result", inputs.secret_remover.withhold(result_key, "result"))
         self._stored = {}
         for path, stored_key in zip(stored_paths, stored_keys, strict=True):
-            self._stored[path] = namer.name_tensors_in(stored_key, path)
+            self._stored[path] = namer.name_tensors_in(path, stored_key)
         super().__init__(namer)
         self._templates: BoundedCache[ChangedInputs, CaseTemplate] = BoundedCache(16)
 

@@ -55,11 +55,13 @@ class SecretRemover:
     """Replaces the strings that must not be written, in the arguments and the result of one signature's calls."""
 
     def __init__(self, hints: Hints, keeps_texts: bool, arguments: Iterable[tuple[str, CacheKey]]) -> None:
-        self._real_paths = [path for path, hint in hints.items() if hint.real]
+        self._real_paths = [path for path, hint in hints.items() if hint.real] if hints else []
         self._keeps_texts = keeps_texts
         self.credentials: set[str] = set()  # the strings under credentials' names
+        self.has_arguments_with_text = False
         for name, key in arguments:
             if _may_have_text(key):
+                self.has_arguments_with_text = True
                 self.credentials.update(self._find_credentials(key, _TOP.below(name, name)))
         self._can_remember = not self._real_paths and not self.credentials
 

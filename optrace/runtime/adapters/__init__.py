@@ -146,7 +146,8 @@ def adapter_of(cls: type) -> Adapter | None:
 
 def describe(tensor: Any) -> Tensor:
     """Return the description of a live tensor of any framework."""
-    adapter = adapter_of(type(tensor))
+    handlers = type_cache.get(type(tensor))  # A known class saves a call here, for each tensor of each new signature.
+    adapter = handlers.adapter if handlers and handlers.adapter else adapter_of(type(tensor))
     assert adapter, "the caller has already found it to be a tensor"
     description_key, _ = adapter.locate(tensor)
     return _descriptions.get(description_key) or _descriptions.put(description_key, adapter.describe(tensor))

@@ -223,7 +223,9 @@ class CallLogWriter:
         for file_size in sizes:
             if self._pay_for(file_size, priority):
                 self._window.resize_file(file_size)
-                self._growth = min(2 * self._growth, whole_blocks(file_size // 8), _LARGEST_GROWTH)
+                # The padding is a small part of the file, or else a tiny part of what the disk limit has left.
+                affordable_padding = max(file_size // 8, self._account.budget.room(priority) // 1024)
+                self._growth = min(2 * self._growth, whole_blocks(affordable_padding), _LARGEST_GROWTH)
                 return
         raise DiskLimitReached
 
