@@ -147,9 +147,9 @@ def _applied(state: Mapping[str, Any]) -> Iterator[None]:
             undo.callback(torch.set_default_dtype, _get_default_dtype())
             torch.set_default_dtype(default_dtype)
         if rounding := state.get("rounding"):  # Replay sets this, to learn how much error rounding makes.
-            from .rounding import SimulatedRounding  # It imports PyTorch's formulas, which is slow.
+            from .rounding import simulation_mode  # It imports PyTorch's formulas, which is slow.
 
-            undo.enter_context(SimulatedRounding(unpack("dtype", rounding["dtype"]), rounding["seed"]))
+            undo.enter_context(simulation_mode(rounding))
         yield
 
 

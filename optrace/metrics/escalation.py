@@ -31,6 +31,7 @@ from optrace.metrics.default.evidence import ExtraResults
 from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, InputNudge, NudgedResults, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED, probe_nudges
 from optrace.metrics.default.scale import spread_sample
+from optrace.metrics.default.simulation.float32 import FLOAT32_NUDGES, times_simulated_error
 from optrace.metrics.default.simulation.runs import is_far_off, simulate, simulation_nudges
 from optrace.metrics.default.tolerance import accumulates_in
 from optrace.metrics.explicit import limits_the_error
@@ -174,9 +175,27 @@ def _judge_by_evidence(pair: ArrayPair, context: OutputContext) -> Comparison | 
         comparison = judge_pair(pair, None, evidence)
         if not comparison and _can_be_probed(pair.dtype, pair.actual.size):
             comparison = judge_by_probing_reference(pair, evidence, context.precise_result) or comparison
+    if comparison and (failure := _find_small_fault_in_float32(pair, comparison, evidence, context)) is not None:
+        return failure
     if comparison and _is_noisier(comparison, pair, evidence):
         return replace(comparison, note=_NOISIER)
     return comparison
+
+
+def _find_small_fault_in_float32(
+    pair: ArrayPair, passed: Comparison, evidence: ExtraResults, context: OutputContext
+) -> Comparison | None:
+    """Return a failure if a float32 result that has passed has far more error than simulated correct kernels."""
+    if not (pair.precision == pair.input_dtype == DTYPES["float32"] and _can_be_probed(pair.dtype, pair.actual.size)):
+        return None
+    trusted = [pair.expected] if evidence.recorded is None else [pair.expected, evidence.recorded]
+    with np.errstate(all="ignore"):
+        times = times_simulated_error(pair.actual, trusted, evidence.precise, context.precise_result)
+    if times is None:
+        return None
+    reason = f"the error is {times:.2g} times that of plain loops in float32, which rounding cannot explain"
+    unequal_count = float(np.count_nonzero(pair.actual != pair.expected))
+    return Comparison(False, passed.metrics | {"bad_elements": unequal_count}, reason)
 
 
 def _is_worth_simulating(pair: ArrayPair, evidence: ExtraResults) -> bool:
@@ -221,6 +240,8 @@ def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Input
 def nudges_for(dtype: DType, element_count: int) -> tuple[InputNudge, ...]:
     """Return the nudges that `judge_with_escalation` may ask of a reference, for an output of this dtype and size."""
     probes = probe_nudges(dtype) + simulation_nudges(dtype) if _can_be_probed(dtype, element_count) else ()
+    if probes and dtype == DTYPES["float32"]:
+        probes += FLOAT32_NUDGES
     return _first_nudges(dtype, element_count) + tuple(nudge for nudge in probes if nudge != UNCHANGED)
 
 

@@ -34,6 +34,6 @@ class ExtraResults:
         simulation = None
         if self.simulation:
             # The slopes say how far each element moves when all inputs grow by the same share.
-            results, slopes = self.simulation
-            simulation = Simulation(tuple(map(read_part, results)), read_part(slopes))
+            results, slopes, has_thresholds = self.simulation
+            simulation = Simulation(tuple(map(read_part, results)), read_part(slopes), has_thresholds)
         return type(self)(read_part(self.precise), recorded, nudged, simulation)

@@ -200,16 +200,15 @@ class TileNoise:
         """Return the tile's overall error, as a multiple of the trusted result's or else of one rounding."""
         return self._overall(self.errors) / self._trusted_error()
 
-    def is_too_noisy(self, may_cross_thresholds: bool) -> bool:
+    def is_too_noisy(self, has_jumps: bool) -> bool:
         """Return whether the tile's overall error is more than a correct kernel has.
 
-        A few simulated results do not show how much error an op can have if rounding may cross a threshold in it.
+        `has_jumps` says that small changes of the inputs make the result jump, or move very steeply.
         """
         if simulated := self._simulated:
             if simulated.explains_errors():
                 return False
-            is_complete = simulated.shows_intermediate_values() and not may_cross_thresholds
-            if is_complete and simulated.is_far_noisier(self._trusted_errors()):
+            if simulated.is_far_noisier(self._trusted_errors(), has_jumps):
                 return True
         return self._times_estimated_error() > 1
 

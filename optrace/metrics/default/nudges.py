@@ -28,17 +28,23 @@ class InputNudge(NamedTuple):
     element a random sign. The kind "shrink" does so too, and also scales an input down if its values are large.
     The kind "common factor" multiplies every element by `1 + step`.
 
-    The kind "rounding" leaves the inputs alone. It asks for random errors in the function's intermediate values, as
-    from rounding them to the 16-bit dtype whose eps is `step`.
+    Two kinds leave the inputs alone. "rounding" asks for errors in the function's intermediate values, as a correct
+    kernel has in the dtype whose eps is `step`. "thresholds" asks for large errors in only those values that the
+    function compares or rounds.
     """
 
     seed: int
     step: float
-    kind: Literal["scale", "signs", "shrink", "common factor", "rounding"] = "scale"
+    kind: Literal["scale", "signs", "shrink", "common factor", "rounding", "thresholds"] = "scale"
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether the change is to the function's intermediate values, and not to its inputs."""
+        return self.kind in ("rounding", "thresholds")
 
     def apply(self, name: str, values: Array) -> Array:
         """Return the changed values of the input called `name`. Inputs of different names get different draws."""
-        if self.kind == "rounding":
+        if self.is_simulated:
             return values
         if self.kind == "common factor":
             return np.asarray(values * (1 + self.step))

@@ -45,15 +45,15 @@ def find_shared_fault(
     return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
 
 
-def find_excess_noise(noise: TileNoise, may_cross_thresholds: bool) -> SharedFault | None:
+def find_excess_noise(noise: TileNoise, has_jumps: bool) -> SharedFault | None:
     """Return a fault if the tile's errors are larger than a correct kernel's, or fit a wrong factor in the op.
 
-    `may_cross_thresholds` says that rounding may move a value inside the op across a threshold, as at a ReLU.
+    `has_jumps` says that small changes of the inputs make the result jump, or move very steeply.
     """
     times = noise.times_trusted_error()
     if noise.fits_a_wrong_scale():
         return SharedFault("the errors are those of a wrong scale inside the op", {"noise_ratio": times})
-    if not noise.is_too_noisy(may_cross_thresholds):
+    if not noise.is_too_noisy(has_jumps):
         return None
     description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
     return SharedFault(description, {"noise_ratio": times})

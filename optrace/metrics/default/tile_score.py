@@ -147,7 +147,7 @@ def _score_floats(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None, pr
         return TileScore(float(tile.distance.max()), ratios)
     fault = find_shared_fault(pair, tile, sizes, np.maximum(allowances, tile.distance), noise)
     if noise and not fault:
-        fault = find_excess_noise(noise, may_cross_thresholds=hidden is not None and hidden.has_jumps)
+        fault = find_excess_noise(noise, has_jumps=hidden is not None and hidden.has_jumps)
     return TileScore(float(tile.distance.max()), ratios, fault, noise.times_trusted_error() if noise else 0.0)
 
 

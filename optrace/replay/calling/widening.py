@@ -55,12 +55,12 @@ def is_widened(case: Case) -> bool:
 def _settings_in_double(nudge: InputNudge | None) -> dict[str, Any]:
     """Return the settings for each framework. They turn autocast and TF32 off, and allow 64 bits in JAX.
 
-    A nudge of the kind "rounding" also asks the framework to simulate the rounding of intermediate values.
+    Some nudges also ask the framework to simulate errors in the intermediate values.
     """
-    if nudge is None or nudge.kind != "rounding":
+    if nudge is None or not nudge.is_simulated:
         return {"double": True}
-    dtype = "float16" if nudge.step == DTYPES["float16"].eps else "bfloat16"
-    return {"double": True, "rounding": {"dtype": dtype, "seed": nudge.seed}}
+    dtype = next(name for name in ("bfloat16", "float16", "float32") if DTYPES[name].eps == nudge.step)
+    return {"double": True, "rounding": {"kind": nudge.kind, "dtype": dtype, "seed": nudge.seed}}
 
 
 def with_nudged_inputs(case: Case, nudge: InputNudge) -> Case:

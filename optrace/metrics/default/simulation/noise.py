@@ -25,6 +25,7 @@ _CHANCE = 2  # The overall error of n elements may exceed its limit by this shar
 
 # These are multiples of an overall error. Kernels with the reference's formula reach 1.1 times the simulated one.
 _TIMES_SIMULATED = 1.5
+_TIMES_SIMULATED_IF_STEEP = 4  # Flash attention's backward pass on large scores reaches 3 times the simulated error.
 _TIMES_TRUSTED = 1.5
 _TIMES_ONE_ROUNDING = 6  # A kernel may use another formula, which has more steps and in which some terms cancel.
 
@@ -47,6 +48,7 @@ class SimulatedNoise:
         self._errors = actual - truth
         self._simulated_errors = _finite(np.array(simulation.results) - truth)
         self._slopes = _finite(simulation.slopes)
+        self._has_thresholds = simulation.has_thresholds
         self._eps = eps
         self._spreads = np.sqrt(np.square(np.abs(self._simulated_errors)).mean(0))
         self._weights = (self._spreads > 0) / np.maximum(allowances, self._spreads)
@@ -54,7 +56,7 @@ class SimulatedNoise:
         self._one_rounding = self._overall(_ONE_ROUNDING * eps * truth)
         self._chance = 1 + _CHANCE / math.sqrt(max(1, int(np.count_nonzero(self._spreads))))
 
-    def shows_intermediate_values(self) -> bool:
+    def _shows_intermediate_values(self) -> bool:
         """Return whether more than the result was rounded. That is not so in an op that cannot be split into steps."""
         return float(np.mean(self._overall_errors)) > _SEVERAL_ROUNDINGS_FROM * self._one_rounding
 
@@ -80,12 +82,18 @@ class SimulatedNoise:
         room: Array = _LARGEST_ERROR * min(1.0, usual_error / _USUAL_ERROR) * self._spreads
         return room
 
-    def is_far_noisier(self, trusted_errors: Array) -> bool:
+    def is_far_noisier(self, trusted_errors: Array, has_jumps: bool) -> bool:
         """Return whether the kernel's overall error is far above that of one rounding, and of the trusted result.
 
-        `trusted_errors` are those of the recording, or of the reference in 16 bits.
+        `trusted_errors` are those of the recording, or of the reference in 16 bits. `has_jumps` says that small changes
+        of the inputs make the result jump, or move very steeply.
         """
+        # A few simulated results do not show how much error an op can have if rounding may cross a threshold in it.
+        if not self._shows_intermediate_values() or (has_jumps and self._has_thresholds):
+            return False
         limit = max(_TIMES_TRUSTED * self._overall(trusted_errors), _TIMES_ONE_ROUNDING * self._one_rounding)
+        if has_jumps:
+            limit = max(limit, _TIMES_SIMULATED_IF_STEEP * max(self._overall_errors))
         return self._overall(self._errors) > limit * self._chance
 
     def fits_a_wrong_scale(self) -> bool:

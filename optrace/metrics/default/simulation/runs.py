@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.default.nudges import InputNudge
-from optrace.metrics.default.scale import spread_sample
-from optrace.model.dtypes import DType
+from optrace.metrics.default.scale import spread_sample, unmasked_sizes
+from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _RUN_COUNT = 8
 _LARGER_INPUTS = InputNudge(0, 2.0**-12, "common factor")
+_NOISY_THRESHOLDS = InputNudge(0, DTYPES["bfloat16"].eps, "thresholds")
+_SMALLEST_JUMP = 1e-4  # as a share of the largest value; a reference that works in float32 has less noise
 _MOST_RELATIVE_ERROR = 0.5  # A result that is further off as a whole does not say what the values are.
 
 
@@ -26,13 +28,14 @@ class Simulation(NamedTuple):
 
     results: tuple[Array, ...]
     slopes: Array  # how far the truth moves when all inputs grow by the same share, as a multiple of that share
+    has_thresholds: bool  # whether a small error inside the op can make its result jump, as at a ReLU
 
 
 def simulation_nudges(dtype: DType) -> tuple[InputNudge, ...]:
     """Return the requests from which a `Simulation` is made. There are none unless this is a float of 16 bits."""
     if not dtype.is_float_or_complex or dtype.size != 2:
         return ()
-    return (*(InputNudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS)
+    return (*(InputNudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS, _NOISY_THRESHOLDS)
 
 
 def simulate(dtype: DType, truth: Array, result_of: Callable[[InputNudge], Array | None]) -> Simulation | None:
@@ -40,19 +43,29 @@ def simulate(dtype: DType, truth: Array, result_of: Callable[[InputNudge], Array
 
     There are none if the reference's framework cannot simulate rounding, or if rounding changes the result wholly.
     """
-    results = {}
+    results = []
     for nudge in simulation_nudges(dtype):
-        result = result_of(nudge)
-        if result is None or result.shape != truth.shape:
-            return None
-        if nudge != _LARGER_INPUTS and np.array_equal(result, truth, equal_nan=True):
-            return None
-        results[nudge] = result
-    with_larger_inputs = results.pop(_LARGER_INPUTS, None)
-    if with_larger_inputs is None or all(is_far_off(result, truth) for result in results.values()):
+        if nudge.kind == "rounding":
+            result = result_of(nudge)
+            if result is None or result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
+                return None
+            results.append(result)
+    if all(is_far_off(result, truth) for result in results):
+        return None
+    with_larger_inputs = result_of(_LARGER_INPUTS)
+    if with_larger_inputs is None or with_larger_inputs.shape != truth.shape:
         return None
     with np.errstate(all="ignore"):
-        return Simulation(tuple(results.values()), (with_larger_inputs - truth) / _LARGER_INPUTS.step)
+        slopes = (with_larger_inputs - truth) / _LARGER_INPUTS.step
+        return Simulation(tuple(results), slopes, _has_jumped(result_of(_NOISY_THRESHOLDS), truth))
+
+
+def _has_jumped(result: Array | None, truth: Array) -> bool:
+    """Return whether a result differs from the truth by more than noise. A missing one may have done so."""
+    if result is None or result.shape != truth.shape:
+        return True
+    largest = unmasked_sizes(np.nan_to_num(np.atleast_1d(truth), posinf=0, neginf=0), DTYPES["float64"]).max()
+    return not np.allclose(result, truth, 0, _SMALLEST_JUMP * largest, equal_nan=True)
 
 
 def is_far_off(result: Array, truth: Array) -> bool:
