@@ -1,7 +1,7 @@
 """Record a real run's operator calls as exact test cases, and replay them on any kernel or device.
 
-Libraries ship `@optrace.op` in production, so importing this package loads only the standard library. The
-rest is imported when it is first used.
+Libraries may keep `@optrace.op` on their functions in production. So importing this package loads no third-party
+package, and the names in `_LAZY_MODULES` are imported only when they are first used.
 """
 
 from importlib import import_module
@@ -71,7 +71,7 @@ _LAZY_MODULES = {
     "watch": "live.api",
 }
 
-if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
         if name not in _LAZY_MODULES:
@@ -81,6 +81,6 @@ if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any 
         return value
 
 
-_control.start_from_environment()
+_control.start_from_environment()  # This starts recording if the environment variable `GEN_CASE` asks for it.
 if _environ.get("GEN_CASE_WATCH"):  # `optrace watch` has started this process, or one of its ancestors
     import_module("optrace.live.startup").start_from_environment()

@@ -1,5 +1,7 @@
 """The helpers that an adapter may use, besides `optrace`'s top-level names and `optrace.model.protocols`.
 
+An adapter is a module that teaches optrace the tensors of one framework. *Capture* is the recording of calls.
+
 This module is public, and docs/adapters.md describes each name. The adapters that ship with optrace use nothing
 else, so any other adapter can do all that they do. Importing this module imports NumPy.
 """
@@ -57,8 +59,8 @@ def is_capture_on() -> bool:
 
 def is_keeping_values() -> bool:
     """Return whether optrace reads the values of this thread's calls. If so, an adapter may wait for a device."""
-    # The session is the recording that gets this thread's calls. Its mode 2 keeps the values of tensors, and its
-    # interceptor is `optrace watch`.
+    # The session is the recording that gets this thread's calls. In mode 2 it keeps the values of tensors. It has an
+    # interceptor under `optrace watch`, which reads the values to judge a kernel while the program runs.
     session = stack.current_session()
     return session is not None and (session.settings.mode == 2 or session.interceptor is not None)
 
@@ -66,8 +68,8 @@ def is_keeping_values() -> bool:
 def report_missed_calls(what: str) -> None:
     """Count one call that ran where optrace cannot see it, so that the user learns that the capture is incomplete.
 
-    The count goes to the summary at exit and to the folder of cases. `what` is a noun phrase, such as "the ops inside
-    torch.cond". Nothing is counted while capture is off or paused.
+    The count is printed when the program exits, and saved in the folder of cases. `what` is a noun phrase, such as
+    "the ops inside torch.cond". Nothing is counted while capture is off or paused.
     """
     session = stack.current_session()
     if session is not None:

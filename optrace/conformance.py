@@ -33,8 +33,9 @@ class FrameworkUnderTest:
         return adapters.load(self.name)
 
     def view(self, memory: Array, description: Tensor, start: int = 0) -> Any:
-        """Return a tensor that fits the description, over a copy of the array's bytes."""
-        padded = np.frombuffer(bytearray(memory.tobytes() + b"\0"), np.uint8)  # Replay never uploads zero bytes.
+        """Return a tensor that fits the description, over a copy of the array's bytes, beginning at byte `start`."""
+        # An adapter is never asked to upload 0 bytes.
+        padded = np.frombuffer(bytearray(memory.tobytes() + b"\0"), np.uint8)
         try:
             is_shared_with_another_framework = False
             storage = self.adapter.upload(padded, self.device, is_shared_with_another_framework)

@@ -1,7 +1,8 @@
 """The pytest plugin: `pytest --optrace-cases=PATH --optrace-impl=M` makes a test of each case.
 
-With `--optrace-stress`, it also makes a test of each op and each family of stress, such as other sizes. The tests' ids
-start with `optrace::`, and may be given to pytest as arguments.
+A case is one recorded call. With `--optrace-stress`, the plugin also tries the kernels on harder calls that it derives
+from the cases. It then makes a test for each op and each *family*, which is one way to derive calls, such as other
+sizes. The tests' ids start with `optrace::`, and may be given to pytest as arguments.
 
 pytest loads this module in every session, so the rest of optrace is imported only once one of the options is given.
 """
@@ -35,16 +36,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     """Turn the plugin on if the user has named cases, modules or tests of optrace, or has asked for stress."""
     options = config.option
-    names_something = options.optrace_cases or options.optrace_impl or options.optrace_ref or options.optrace_golden
-    chosen_names = take_test_names(config)
-    asks_for_stress = options.optrace_stress or any(map(is_stress_test_name, chosen_names))
-    if not (names_something or chosen_names or asks_for_stress):
+    names_cases_or_modules = (
+        options.optrace_cases or options.optrace_impl or options.optrace_ref or options.optrace_golden
+    )
+    chosen_test_names = take_test_names(config)
+    asks_for_stress = options.optrace_stress or any(map(is_stress_test_name, chosen_test_names))
+    if not (names_cases_or_modules or chosen_test_names or asks_for_stress):
         return
     from optrace.pytest_plugin.collection import CaseTestPlugin
     from optrace.pytest_plugin.summary import SessionSummary
 
     try:
-        config.pluginmanager.register(CaseTestPlugin(config, chosen_names, asks_for_stress))
+        config.pluginmanager.register(CaseTestPlugin(config, chosen_test_names, asks_for_stress))
     except UsageError as error:
         raise pytest.UsageError(f"optrace: {error}") from error
     config.pluginmanager.register(SessionSummary())

@@ -18,9 +18,10 @@ from optrace.store.files import safe_name
 
 
 class CaseTestPlugin:
-    """The plugin once it is turned on. Kernels run in a worker process, so a crash fails one test and not the session.
+    """The pytest hooks that add the tests. Kernels run in a worker process, so a crash fails only one test.
 
     `chosen_names` are the names of the tests and ops that the user gave as arguments. If there are none, all tests run.
+    Stress tests try the kernels on harder calls that are derived from the cases.
     """
 
     def __init__(self, config: pytest.Config, chosen_names: set[str], adds_stress_tests: bool) -> None:
@@ -62,7 +63,10 @@ class CaseCollector(pytest.Collector):
         return self._keep_chosen(tests) if self._plugin.chosen_names else tests
 
     def _read_cases(self) -> list[Case | CaseError]:
-        """Return the cases, and the errors of unreadable files. A tap is left out, since it only records a value."""
+        """Return the cases, and the errors of unreadable files.
+
+        The cases of `optrace.tap` are left out, since they only record a value and have nothing to run.
+        """
         try:
             cases = scan_files(find_case_files(self.config), self.config.getoption("optrace_ops"))
             return [case for case in cases if isinstance(case, CaseError) or not is_tap(case.record)]
@@ -81,7 +85,7 @@ class CaseCollector(pytest.Collector):
             )
 
     def _keep_chosen(self, tests: list[pytest.Item]) -> list[pytest.Item]:
-        """Return the tests that the user gave as arguments. A name that chooses no test is a collection error."""
+        """Return the tests that the user gave as arguments. A name that matches no test is a collection error."""
         chosen_names = self._plugin.chosen_names
         known_names = {name for test in tests for name in names_that_choose(test)}
         if unknown_names := sorted(chosen_names - known_names):

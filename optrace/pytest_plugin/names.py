@@ -1,7 +1,7 @@
 """The names of the plugin's tests.
 
-A test's *name* is `op[label]`, and its *id* is that name after `optrace::`. The label says which case is judged, or
-which family of stress is tried, such as other sizes.
+A test's *name* is `op[label]`, and its *id* is `optrace::` followed by that name. The label says which case is judged.
+For a stress test, it names a *family*: one way to derive harder calls from the cases, such as other sizes.
 """
 
 import re

@@ -1,7 +1,7 @@
 """The tests that `--optrace-stress` adds: one for each op and family.
 
-A *family* is one way to derive unfriendly calls from the recorded ones, such as other sizes. A *fault* is a failure on
-such a call. A *limit* is a valid call on which the kernel raises.
+A *family* is one way to derive harder calls from the recorded ones, such as other sizes. To *stress* an op is to run
+its kernel on such calls. A *fault* is a failure on one of them. A *limit* is a valid call on which the kernel raises.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from optrace.diagnose.stress.saving import DEFAULT_FOLDER, save_faults
 from optrace.diagnose.stress.settings import DEFAULT_BUDGET, FAMILY_NAMES, StressSettings
 from optrace.pytest_plugin.names import id_of_test, stress_test_name
 from optrace.pytest_plugin.options import absolute_path
-from optrace.pytest_plugin.summary import NOTE
+from optrace.pytest_plugin.summary import NOTE_PROPERTY
 from optrace.pytest_plugin.verdict_tests import VerdictTest
 from optrace.replay.options import ReplayOptions
 from optrace.store.case import Case
@@ -36,7 +36,7 @@ class StressSession:
         options = config.option
         budget = DEFAULT_BUDGET if options.optrace_budget is None else options.optrace_budget
         self._settings = StressSettings(budget=budget, seed=options.optrace_seed)
-        self._folder = absolute_path(config, options.optrace_output or DEFAULT_FOLDER)
+        self._folder_for_faults = absolute_path(config, options.optrace_output or DEFAULT_FOLDER)
         self._runner = WorkerRunner(replay_options)
         self._results: dict[tuple[str, str], FamilyResult] = {}
         config.add_cleanup(self._runner.close)
@@ -54,12 +54,12 @@ class StressSession:
         """Return what the test's family finds for the test's op."""
         op = test.cases[0].op
         if (op, test.family) not in self._results:
-            selected = [
+            selected_tests_of_op = [
                 item for item in test.session.items if isinstance(item, StressTest) and item.cases is test.cases
             ]
-            settings = replace(self._settings, families=tuple(item.family for item in selected))
+            settings = replace(self._settings, families=tuple(item.family for item in selected_tests_of_op))
             results = OpStressTest(test.cases, self._runner, settings).run()
-            save_faults(results, self._folder, test.cases[0].path.parent, self._runner.options, settings)
+            save_faults(results, self._folder_for_faults, test.cases[0].path.parent, self._runner.options, settings)
             self._results |= {(op, result.family): result for result in results}
         return self._results[op, test.family]
 
@@ -76,7 +76,7 @@ class StressTest(VerdictTest):
     def runtest(self) -> None:
         with self.in_starting_folder():
             result = self._stress_session.result_of(self)
-        self.user_properties += [(NOTE, f"{result.op} refuses {limit}") for limit in result.limits.values()]
+        self.user_properties += [(NOTE_PROPERTY, f"{result.op} refuses {limit}") for limit in result.limits.values()]
         self.conclude(result.verdict, has_failed=result.fails(self.is_strict))
 
     def reportinfo(self) -> tuple[Path, int, str]:

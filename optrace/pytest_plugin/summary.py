@@ -6,17 +6,17 @@ import pytest
 
 from optrace.pytest_plugin.names import COLLECTOR_NAME
 
-# The names of the properties that a test adds to its report. The value is a note for the user, or the name of an op.
-NOTE = "optrace note"
-COMPARED_OP = "optrace compared"
-OP_WHOSE_REFERENCE_FAILED = "optrace reference failed"
+# The names of the `user_properties` that a test adds to its report.
+NOTE_PROPERTY = "optrace note"  # Its value is a note for the user.
+COMPARED_OP_PROPERTY = "optrace compared"  # Its value is an op for which the kernel's results were compared.
+FAILED_REFERENCE_PROPERTY = "optrace reference failed"  # Its value is an op whose reference raised or crashed.
 
 
 class SessionSummary:
     """Prints the verdicts' notes, and fails a pytest session in which skipped tests hide that nothing was compared.
 
-    It also fails one in which an op's reference failed and none of that op's cases was compared. It learns everything
-    from the tests' reports, so it also works when pytest-xdist runs the tests elsewhere.
+    It also fails a session in which an op's reference failed and none of that op's cases was compared. It learns
+    everything from the tests' reports, so it also works when pytest-xdist runs the tests in other processes.
     """
 
     def __init__(self) -> None:
@@ -35,17 +35,17 @@ class SessionSummary:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for note, case_count in self._value_counts_by_property[NOTE].most_common():
+        for note, case_count in self._value_counts_by_property[NOTE_PROPERTY].most_common():
             terminalreporter.line(f"optrace: in {case_count:,} of the cases, {note}.")
         if reason := self._reason_to_fail():
             terminalreporter.line(f"optrace: {reason}; -rs shows why.", red=True)
 
     def _reason_to_fail(self) -> str | None:
         """Return why the session must fail even if no test has failed, or None."""
-        compared_ops = self._value_counts_by_property[COMPARED_OP].keys()
+        compared_ops = self._value_counts_by_property[COMPARED_OP_PROPERTY].keys()
         if self._has_run_a_case and not compared_ops:
             return "nothing was compared"
         uncompared_ops = sorted(
-            map(str, self._value_counts_by_property[OP_WHOSE_REFERENCE_FAILED].keys() - compared_ops)
+            map(str, self._value_counts_by_property[FAILED_REFERENCE_PROPERTY].keys() - compared_ops)
         )
         return f"the reference ran on no case of {', '.join(uncompared_ops)}" if uncompared_ops else None

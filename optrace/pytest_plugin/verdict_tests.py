@@ -7,14 +7,14 @@ from typing import Any
 import pytest
 
 from optrace.model.errors import CaseError, OptraceError
-from optrace.pytest_plugin.summary import COMPARED_OP, NOTE, OP_WHOSE_REFERENCE_FAILED
+from optrace.pytest_plugin.summary import COMPARED_OP_PROPERTY, FAILED_REFERENCE_PROPERTY, NOTE_PROPERTY
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.replayer import Replayer
 from optrace.store.case import Case
 
 
 class VerdictTest(pytest.Item):
-    """A test whose outcome is a verdict. It shows optrace's own errors as plain messages, with no traceback."""
+    """A test whose outcome is a verdict. An `OptraceError` is shown as a plain message, with no traceback."""
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, OptraceError):
@@ -23,16 +23,20 @@ class VerdictTest(pytest.Item):
 
     @property
     def is_strict(self) -> bool:
+        """Whether a case fails if it is skipped or its values are not compared."""
         return bool(self.config.option.optrace_strict)
 
     def in_starting_folder(self) -> AbstractContextManager[None]:
-        """Return a block that runs in the folder with the user's modules, which another test may have left."""
+        """Return a context manager that changes to the folder in which pytest was started.
+
+        The user's modules are looked up there, and another test may have changed the working folder.
+        """
         return chdir(self.config.invocation_params.dir)
 
     def conclude(self, verdict: Verdict, has_failed: bool) -> None:
-        """Pass, fail or skip this test. It also fails if something that the user must remove prevented a verdict."""
+        """Pass, fail or skip this test. It also fails if a problem that the user must fix kept it from being judged."""
         if verdict.status in ("pass", "fail"):
-            self.user_properties.append((COMPARED_OP, verdict.op))
+            self.user_properties.append((COMPARED_OP_PROPERTY, verdict.op))
         if has_failed or verdict.needs_user_action:
             raise OptraceError(f"{verdict.status}: {verdict.reason}\n{verdict.path}")
         if not verdict.passed:
@@ -52,9 +56,9 @@ class CaseTest(VerdictTest):
             raise self._case
         with self.in_starting_folder():
             verdict = self._replayer.judge(self._case)
-        self.user_properties += [(NOTE, note) for note in verdict.notes]
+        self.user_properties += [(NOTE_PROPERTY, note) for note in verdict.notes]
         if verdict.cause == "reference":  # The reference raised or crashed.
-            self.user_properties.append((OP_WHOSE_REFERENCE_FAILED, verdict.op))
+            self.user_properties.append((FAILED_REFERENCE_PROPERTY, verdict.op))
         self.conclude(verdict, has_failed=verdict.fails_the_run(self.is_strict))
 
     def reportinfo(self) -> tuple[Path, int, str]:

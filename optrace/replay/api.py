@@ -1,7 +1,6 @@
 """`optrace.check` and `optrace.compare`, for tests that users write themselves.
 
-A `ReplayOptions` holds the options, and an `Executor` runs a case with them in this process. An `ObservedCall` holds
-the values that one call gave.
+A *case* is one recorded call. Its `criteria` are thresholds for errors, such as `diff1=3e-3`.
 """
 
 from collections.abc import Mapping
@@ -32,8 +31,8 @@ def check(
 ) -> Verdict:
     """Replay one case on the function `impl`, in this process. A framework's own op needs no `impl`.
 
-    `ref` is a function, or "float64" for the built-in op on the CPU in double precision. With `grad`, every float
-    input must get a gradient.
+    `ref` gives the expected results. It is a function, or "float64" for the framework's own op on the CPU in double
+    precision. With `grad`, every float input must get a gradient.
     """
     if not isinstance(case, Case):
         raise UsageError(f"check needs a case from optrace.load, not a {type(case).__name__}")
@@ -46,27 +45,25 @@ def check(
 def executor_for_functions(
     impl: Any, ref: Any, criteria: str | Mapping[str, float] | None, device: str | None, compile: bool, grad: bool
 ) -> Executor:
-    """Return an executor for the arguments of `check`, whose kernel and reference are functions and not modules."""
-    is_ref_named = isinstance(ref, str)
-    if is_ref_named and ref != FLOAT64_REFERENCE:
+    """Return the object that runs and judges cases in this process, given the arguments of `check`."""
+    is_ref_a_string = isinstance(ref, str)
+    if is_ref_a_string and ref != FLOAT64_REFERENCE:
         raise UsageError(f"ref must be a function or {FLOAT64_REFERENCE!r}, not {ref!r}")
     options = ReplayOptions(
-        reference_names=(ref,) if is_ref_named else (),
+        reference_names=(ref,) if is_ref_a_string else (),
         device=str(device) if device else None,
         compile=compile,
         criteria=parse_criteria(criteria),
         requires_gradients=grad,
     )
-    # An `OneFunctionForAllOps` offers one function as the implementation of every op.
-    kernels = None if impl is None else OneFunctionForAllOps(impl)
-    references = None if ref is None or is_ref_named else OneFunctionForAllOps(ref)
-    return Executor(options, kernel_finder=kernels, reference_finder=references)
+    kernel_finder = None if impl is None else OneFunctionForAllOps(impl)
+    reference_finder = None if ref is None or is_ref_a_string else OneFunctionForAllOps(ref)
+    return Executor(options, kernel_finder=kernel_finder, reference_finder=reference_finder)
 
 
 def compare(actual: Any, expected: Any, criteria: str | Mapping[str, float] | None = None) -> Verdict:
     """Judge tensors of any framework, numbers, or containers of them. `expected` may have a wider dtype."""
-    # `how_to_be_precise` is the advice that a failure gives if a result in float64 might have excused it.
     rules = JudgingRules(
-        parse_criteria(criteria), how_to_be_precise="check a case with ref=, which optrace replay calls --ref"
+        parse_criteria(criteria), advice_if_maybe_rounding="check a case with ref=, which optrace replay calls --ref"
     )
     return judge_results(ObservedCall(observe_result(actual)), ObservedCall(observe_result(expected)), rules)

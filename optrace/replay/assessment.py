@@ -1,12 +1,12 @@
 """Assessing what a kernel did on a case: finding out what was expected, and judging the kernel by that.
 
-An `ObservedCall` holds all that one call returned or changed. The *recording* is the observation that the case stores,
-and a *precise* one comes from running the reference on float64 inputs. A `FormMismatch` is a failure that is found
-before values are compared. The status `ran` means that the kernel returned, but nothing showed whether it is right.
+An `ObservedCall` holds all that one call returned or changed. The *recording* is the observed call that the case
+stores. The *precise* call is the reference's on float64 inputs. A `FormMismatch` is a failure that is found before
+values are compared. The status `ran` means that the kernel returned, but nothing showed whether it is right.
 
 A case's `record` is its content. It *has exact inputs* if their values can be rebuilt, so that the recorded results
-still apply. A *flat* case came from a format that has no signature, only lists of inputs and outputs. A *built-in*
-kernel or reference is a framework's own op. *Criteria* are thresholds for errors.
+still apply. A *flat* case was not recorded from a Python call, and only lists inputs and outputs. A *built-in* kernel
+or reference is a framework's own op. *Criteria* are thresholds for errors.
 """
 
 import math
@@ -34,7 +34,7 @@ from optrace.replay.checking.overwrites import (
     inputs_the_op_must_update,
     is_known_to_be_read_only,
     optionally_changed_inputs,
-    without_clobbered_inputs,
+    without_changes_to,
 )
 from optrace.replay.checking.random_results import find_wrong_distribution
 from optrace.replay.checking.result_layout import find_new_aliases, find_other_strides
@@ -42,11 +42,11 @@ from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.op_knowledge import (
     declared_compute_dtype,
-    in_common_form,
     is_known_to_sum_coarsely,
     promises_new_tensors,
     recorded_launch_dtypes,
     with_equivalent_answers,
+    without_device_differences,
 )
 from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import Reference, ReferenceRefuses
@@ -54,9 +54,11 @@ from optrace.runtime.layers import layer_or_tap_kind
 from optrace.store.case import Case
 
 ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
-_PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
-_LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
-_SUMS_COARSELY = "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"
+_ADVICE_TO_PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
+_ADVICE_IF_REFERENCE_REFUSES_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
+_SUMS_IN_16_BITS_REASON = (
+    "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"
+)
 _WHY_NO_OUTPUTS = {
     "ok": "the case has no outputs",
     "raised": "the recorded call raised",
@@ -67,16 +69,16 @@ _WHY_NO_OUTPUTS = {
 @final
 @dataclass
 class Assessment:
-    """A kernel and a case. The expected values are the reference's if there is one, and else the recorded ones."""
+    """Judges a kernel's call on one case: against the reference if there is one, and else against the recording."""
 
     case: Case
     kernel: Implementation
     reference: Reference | None
-    options: ReplayOptions  # the user's options
-    evidence: CaseEvidence  # makes other observations of the call, such as precise ones, when they are asked for
+    options: ReplayOptions
+    evidence: CaseEvidence  # makes the call again when asked, for example with the reference in float64
     judge_arrays: ArrayJudge  # compares the values of one output with the expected ones
-    run_kernel_again: Callable[[], ObservedCall]  # A random result is drawn several times.
-    launch_dtypes: set[str]  # the lower precisions, such as TF32, that launched kernels were seen to use
+    run_kernel_again: Callable[[], ObservedCall]  # for a random op, whose result must be drawn several times
+    launch_dtypes: set[str]  # the lower precisions, such as TF32, that Triton kernels and the like were seen to use
 
     def verdict(self, actual: ObservedCall) -> Verdict:
         """Return the verdict on what the kernel did. Raises `Unsupported` if the reference declines the case."""
@@ -84,10 +86,10 @@ class Assessment:
             verdict = self._judge(actual)
         except FormMismatch as mismatch:
             return mismatch.verdict
-        return Verdict("ran", _SUMS_COARSELY) if self._is_known_imprecision(verdict) else verdict
+        return Verdict("ran", _SUMS_IN_16_BITS_REASON) if self._is_known_imprecision_of_builtin(verdict) else verdict
 
-    def _is_known_imprecision(self, verdict: Verdict) -> bool:
-        """Return whether a built-in op has failed only as its CPU kernel is known to, in a healthy program too."""
+    def _is_known_imprecision_of_builtin(self, verdict: Verdict) -> bool:
+        """Return whether the failure comes from a built-in CPU kernel that is known to keep its sums in 16 bits."""
         if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
             return False
         is_frameworks_kernel = self.kernel.is_builtin and not self.options.compile
@@ -98,17 +100,16 @@ class Assessment:
 
     def _judge(self, actual: ObservedCall) -> Verdict:
         record = self.case.record
-        # Clobbered inputs are those that the kernel may overwrite, so changes to them are left out.
-        actual = without_clobbered_inputs(actual, self._clobbered)
+        actual = without_changes_to(actual, self._overwritable_inputs)
         recording = None
         if record.outcome and record.status == "ok":
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
             if self._uses_only_the_default_criterion() and is_identical_call(actual, recording):
                 notes = [ONLY_REPRODUCES] if self._is_the_recorded_function() else []
                 return Verdict("pass", metrics={"max_abs_error": 0.0, "bad_elements": 0.0}, notes=notes)
-            actual = judging.with_declarations(actual, recording)  # adds each result's recorded role and criteria
-            actual, recording = in_common_form(record, actual, recording)  # hides what rightly differs by device
-            verdict = self._judge_form(actual, recording)
+            actual = judging.with_recorded_roles_and_criteria(actual, recording)
+            actual, recording = without_device_differences(record, actual, recording)
+            verdict = self._judge_structure_dtypes_and_shapes(actual, recording)
             if verdict is not None:
                 return verdict
         if record.uninitialised:  # The op is one like `empty`.
@@ -136,13 +137,14 @@ class Assessment:
         judging.check_all_written(actual, self._rules())
         return Verdict("ran", f"{_WHY_NO_OUTPUTS[record.status]}; pass --ref to compare values")
 
-    def _judge_form(self, actual: ObservedCall, recording: ObservedCall) -> Verdict | None:
-        """Return a verdict if the result's structure, dtypes or shapes settle the case.
+    def _judge_structure_dtypes_and_shapes(self, actual: ObservedCall, recording: ObservedCall) -> Verdict | None:
+        """Return a verdict if the result has a wrong structure, dtype or shape. Return None if judging should go on.
 
-        They are compared with the recording's even if there is a reference, since that may return wider dtypes.
+        The result is compared with the recording even if there is a reference, since a reference may return wider
+        dtypes.
         """
         try:
-            judging.check_form(actual, recording)
+            judging.check_structure_dtypes_and_shapes(actual, recording)
         except FormMismatch as mismatch:
             # On inputs other than the recorded ones, an op such as `nonzero` rightly returns another shape.
             may_depend_on_values = not self.case.record.has_exact_inputs and mismatch.verdict.cause != "dtype"
@@ -154,16 +156,20 @@ class Assessment:
         return None
 
     def _review_layout(self, actual: ObservedCall, recording: ObservedCall, verdict: Verdict) -> Verdict:
-        """Fail a result that breaks a promise of the op by aliasing an input. Add notes on other changes of layout."""
+        """Return the verdict after a check of where the results lie in memory.
+
+        The kernel fails if a result shares memory with an input although the op promises a new tensor. Other
+        differences from the recorded layout only add notes.
+        """
         try:
-            matches = match_results(actual, recording)
+            pairs = match_results(actual, recording)
         except FormMismatch:  # The number of results depends on values.
             return verdict
-        aliases = list(find_new_aliases(matches, self.case.record, self._clobbered))
+        aliases = list(find_new_aliases(pairs, self.case.record, self._overwritable_inputs))
         if aliases and promises_new_tensors(self.case.op):
             return Verdict("fail", f"{aliases[0]}; the op promises a new tensor", cause="aliasing")
         if verdict.passed:
-            verdict.notes += [*aliases, *find_other_strides(matches)]
+            verdict.notes += [*aliases, *find_other_strides(pairs)]
         return verdict
 
     def _judge_random_result(self, actual: ObservedCall, recording: ObservedCall | None) -> Verdict:
@@ -190,7 +196,7 @@ class Assessment:
 
     def _judge_by_recording(self, actual: ObservedCall, recording: ObservedCall) -> Verdict:
         record = self.case.record
-        verdict = self._judge_with_evidence(actual, recording, is_recording=True)
+        verdict = self._compare_using_evidence(actual, recording, is_recording=True)
         if verdict.passed and self._is_the_recorded_function():
             verdict.notes.append(ONLY_REPRODUCES)
         if verdict.status == "ran" and not record.has_exact_inputs:
@@ -201,24 +207,27 @@ class Assessment:
     def _judge_by_reference(
         self, actual: ObservedCall, reference: Reference, recording: ObservedCall | None
     ) -> Verdict:
-        is_form_checked = recording is not None and judging.have_same_structure(actual, recording)
+        has_recorded_structure = recording is not None and judging.have_same_structure(actual, recording)
         inputs = self._inputs()
-        # `observe_precisely(None)` gives the precise observation for unchanged inputs, or None if there is none.
-        if reference.is_builtin and is_form_checked and (precise := self.evidence.observe_precisely(None)):
-            verdict = self._judge_with_evidence(actual, precise)
+        if (
+            reference.is_builtin
+            and has_recorded_structure
+            and (precise := self.evidence.observe_reference_in_double(nudge=None))
+        ):
+            verdict = self._compare_using_evidence(actual, precise)
             if verdict.passed or self._is_failure_in_double_final(verdict, precise):
                 return verdict
-        actual, expected = in_common_form(self.case.record, actual, reference.run())
+        actual, expected = without_device_differences(self.case.record, actual, reference.run())
         for name, output in expected.changed_inputs.items():
             if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")
-        judging.check_dtypes_against_reference(actual, expected, inputs, recording if is_form_checked else None)
+        judging.check_dtypes_against_reference(actual, expected, inputs, recording if has_recorded_structure else None)
         if reference.is_builtin:
-            verdict = self._judge_with_evidence(actual, expected)
+            verdict = self._compare_using_evidence(actual, expected)
         else:
             verdict = self._judge_by_users_reference(actual, expected)
-        is_kernel_itself = reference.implementation and reference.implementation.function is self.kernel.function
-        if verdict.passed and is_kernel_itself and self._runs_unaltered():
+        is_reference_the_kernel = reference.implementation and reference.implementation.function is self.kernel.function
+        if verdict.passed and is_reference_the_kernel and self._runs_without_compile_or_device_option():
             verdict.notes.append(ONLY_REPRODUCES)
         return verdict
 
@@ -226,13 +235,17 @@ class Assessment:
         """Judge by a reference that may overwrite an input as its workspace. The kernel need not do the same."""
         record = self.case.record
         # These are the inputs that only the reference changed, and that nothing says the op must change.
-        spared = [name for name in optionally_changed_inputs(record, expected) if name not in actual.changed_inputs]
-        required = {name: output for name, output in expected.changed_inputs.items() if name not in spared}
+        changed_only_by_reference = [
+            name for name in optionally_changed_inputs(record, expected) if name not in actual.changed_inputs
+        ]
+        required = {
+            name: output for name, output in expected.changed_inputs.items() if name not in changed_only_by_reference
+        }
         expected_of_kernel = replace(expected, changed_inputs=required)
-        verdict = self._judge_with_evidence(actual, expected_of_kernel)
+        verdict = self._compare_using_evidence(actual, expected_of_kernel)
         if not verdict.passed:
             return verdict
-        for name in set(spared) - self._clobbered:
+        for name in set(changed_only_by_reference) - self._overwritable_inputs:
             if not is_known_to_be_read_only(record, name, expected):
                 reason = (
                     f"the reference changes {name} and the kernel does not, and the case does not say which is right; "
@@ -242,34 +255,38 @@ class Assessment:
             verdict.notes.append(f"the reference overwrote the input {name}, which the kernel rightly left as it was")
         return verdict
 
-    def _judge_with_evidence(self, actual: ObservedCall, expected: ObservedCall, is_recording: bool = False) -> Verdict:
+    def _compare_using_evidence(
+        self, actual: ObservedCall, expected: ObservedCall, is_recording: bool = False
+    ) -> Verdict:
         """Compare with `expected`, which is the recording or a reference's observation.
 
-        Where rounding is in doubt, the precise observation shows the truth. If `expected` is a reference's, the
-        recording also shows how large the error of a right kernel is.
+        If rounding might explain a difference, the reference runs in float64 to decide. If `expected` is a reference's,
+        the recording also shows how large the error of a right kernel is.
         """
         judge = partial(
             judging.judge_call,
             expected=expected,
             inputs=self._inputs(),
             rules=self._rules(),
-            precise=self.evidence.observe_precisely,
+            precise=self.evidence.observe_reference_in_double,
             recorded=(lambda: None) if is_recording else self.evidence.observe_recording,
         )
-        # A nudge is a slight change of the inputs. This collects those on which the judge would like to run the kernel.
+        # A nudge is a slight change of the inputs. This first pass only collects the nudges on which the judge asks to
+        # run the kernel.
         wanted_nudges: list[object] = []
         verdict = judge(actual, nudged_kernel=wanted_nudges.append)
         if not wanted_nudges:
             return verdict
-        # Judge again, and this time run the kernel on those inputs. These runs may write to the memory of its first
-        # result, so that is copied.
+        # Judge again, and this time run the kernel on those inputs. These runs may write to the memory of the first
+        # result, so that result is copied.
         return judge(actual.copied(), nudged_kernel=self.evidence.observe_nudged_kernel)
 
     def _is_failure_in_double_final(self, verdict: Verdict, precise: ObservedCall) -> bool:
         """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.
 
-        It is usually compared again with the op in its own precision, because overflow and ties show only there. But
-        under `--ref float64`, its floats must be near the truth: it is no excuse that the op has the same error.
+        Usually the kernel is compared again with the op in the case's own dtypes, because overflow and ties show only
+        there. But under `--ref float64`, the kernel's floats must be near the float64 result, even if the built-in op
+        has the same error as the kernel.
         """
         if not self.options.wants_builtins_in_float64 or verdict.cause != "values":
             return False
@@ -282,16 +299,18 @@ class Assessment:
         return are_all_floats and math.isfinite(verdict.metrics.get("max_abs_error", 0.0))
 
     @cached_property
-    def _clobbered(self) -> set[str]:
-        """The inputs that the kernel may overwrite. One that the op has to update is still judged."""
-        clobbered = self.kernel.overwritable_inputs(self.case.record)
-        return clobbered - inputs_the_op_must_update(self.case.record) if clobbered else clobbered
+    def _overwritable_inputs(self) -> set[str]:
+        """The inputs that the kernel declares it may overwrite, except those that the op has to update."""
+        overwritable = self.kernel.overwritable_inputs(self.case.record)
+        return overwritable - inputs_the_op_must_update(self.case.record) if overwritable else overwritable
 
     def _inputs(self) -> CallInputs:
-        """Return the case's inputs. Those that the kernel may overwrite are marked as workspace."""
+        """Return the case's inputs. Those that the kernel may overwrite get the role "scratch", and are not judged."""
         tensors = self.case.record.tensors
-        if self._clobbered:
-            tensors = tensors | {name: replace_fields(tensors[name], role="scratch") for name in self._clobbered}
+        if self._overwritable_inputs:
+            tensors = tensors | {
+                name: replace_fields(tensors[name], role="scratch") for name in self._overwritable_inputs
+            }
         return CallInputs(tensors, partial(input_values, self.case))
 
     def _rules(self) -> JudgingRules:
@@ -302,17 +321,20 @@ class Assessment:
         return JudgingRules(
             user_criteria=self.options.criteria or self.kernel.criteria,
             case_criteria=record.criteria,
-            maps_errors=self.options.wants_error_maps,
+            wants_error_maps=self.options.wants_error_maps,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, launch_dtypes),
-            how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE if self.reference else _PASS_A_REFERENCE,
+            advice_if_maybe_rounding=_ADVICE_IF_REFERENCE_REFUSES_DOUBLE
+            if self.reference
+            else _ADVICE_TO_PASS_A_REFERENCE,
             choose_among_answers=partial(with_equivalent_answers, record),
         )
 
     def _is_the_recorded_function(self) -> bool:
+        """Return whether the kernel is the function that was recorded, and runs in the same way as it did then."""
         is_same = self.kernel.is_builtin or self.kernel.is_recorded_function_of(self.case.record)
-        return is_same and self._runs_unaltered()
+        return is_same and self._runs_without_compile_or_device_option()
 
-    def _runs_unaltered(self) -> bool:
-        """Return whether the kernel runs as it is: not compiled, and not moved to another device."""
+    def _runs_without_compile_or_device_option(self) -> bool:
+        """Return whether the user asked neither to compile the kernel nor to run it on a certain device."""
         return not (self.options.compile or self.options.device)

@@ -1,7 +1,7 @@
-"""Other results of a case's call, which show how much error rounding makes in it. Each is made only when asked for.
+"""Further results of a case's call, which show how much error rounding causes. Each is made only when asked for.
 
-An `ObservedCall` holds all that one call returned or changed. A *precise* one comes from running the reference on
-float64 inputs. A *nudge* multiplies the inputs by random factors, mostly near 1, to show how sensitive the op is.
+An `ObservedCall` holds all that one call returned or changed. A *nudge* multiplies the inputs by random factors, mostly
+near 1, to show how sensitive the op is.
 """
 
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from optrace.store.case import Case
 
 
 class CaseEvidence:
-    """Three kinds of observation of a case: precise ones, the recorded one, and the kernel's on nudged inputs.
+    """Gives the reference's call in float64, the recorded call, and the kernel's call on nudged inputs.
 
-    The precise ones need `reference`, and the nudged ones need `run_kernel`.
+    Without `reference` there is no call in float64, and without `run_kernel` there is no call on nudged inputs.
     """
 
     def __init__(
@@ -28,21 +28,24 @@ class CaseEvidence:
     ) -> None:
         self._case = case
         self._reference = reference
-        self._precise: dict[InputNudge | None, ObservedCall | None] = {}
+        self._reference_call_by_nudge: dict[InputNudge | None, ObservedCall | None] = {}
         self._run_kernel = run_kernel
-        self._nudged_kernel: dict[InputNudge, ObservedCall | None] = {}
+        self._kernel_call_by_nudge: dict[InputNudge, ObservedCall | None] = {}
 
-    def observe_precisely(self, nudge: InputNudge | None) -> ObservedCall | None:
-        """Return what the reference does in float64, or None if that fails or would be no more precise."""
-        if nudge not in self._precise:
-            self._precise[nudge] = self._run_in_double(nudge)
-        return self._precise[nudge]
+    def observe_reference_in_double(self, nudge: InputNudge | None) -> ObservedCall | None:
+        """Return what the reference does in float64, or None if that fails or would be no more precise.
+
+        If `nudge` is None, the inputs keep their values.
+        """
+        if nudge not in self._reference_call_by_nudge:
+            self._reference_call_by_nudge[nudge] = self._run_in_double(nudge)
+        return self._reference_call_by_nudge[nudge]
 
     def observe_nudged_kernel(self, nudge: InputNudge) -> ObservedCall | None:
         """Return what the kernel does with changed inputs of the same dtypes, or None if it refuses them."""
-        if nudge not in self._nudged_kernel:
-            self._nudged_kernel[nudge] = self._run_nudged_kernel(nudge)
-        return self._nudged_kernel[nudge]
+        if nudge not in self._kernel_call_by_nudge:
+            self._kernel_call_by_nudge[nudge] = self._run_nudged_kernel(nudge)
+        return self._kernel_call_by_nudge[nudge]
 
     def observe_recording(self) -> ObservedCall | None:
         """Return the recorded call with its values, or None if the kernel's inputs are not the recorded ones."""

@@ -1,10 +1,10 @@
 """Setting a case up to be run: finding its values, its kernel and its reference.
 
-The result is a `Trial`, which runs one kernel on one case and gives the verdict. A
-*suite* is a JSON file of cases that have no values. A *collective* case is run by several processes, its *ranks*.
+The result is a `Trial`, which runs one kernel on one case and gives the verdict. A case's `record` is its content. A
+*suite* is a JSON file of cases that have no values, and a *golden* holds the stored inputs and expected outputs of one
+such case. A *collective* case is run by several processes, its *ranks*. A *built-in* op is a framework's own op.
 
-A *built-in* op is a framework's own. A `StageMonitor` is told each stage of the work, so that a crash can be traced to
-its cause. `Unsupported` means that a case was declined, and `CaseError` that it cannot be read.
+`Unsupported` means that a case was declined, and `CaseError` that it cannot be read.
 """
 
 from dataclasses import replace
@@ -29,8 +29,9 @@ from optrace.store.case import Case
 class Executor:
     """Runs cases in this process.
 
-    Making one imports the modules that the plan names. `kernel_finder` and `reference_finder` are other places in which
-    to find a case's functions, for a plan that names no modules.
+    Making an executor imports the modules that `options` names. If it names none, a case's kernel and reference are
+    looked up in `kernel_finder` and `reference_finder`. `monitor` is told each stage of the work, so that a crash can
+    be traced to its cause.
     """
 
     def __init__(
@@ -54,7 +55,8 @@ class Executor:
         try:
             trial = self.set_up_trial(case)
             verdict = trial.run_and_judge()
-            if verdict.passed and trial.kernel.note_on_pass:  # such as that other ops stood in for a built-in one
+            # The note may say, for example, that a device lacks a built-in op, so other ops computed the result.
+            if verdict.passed and trial.kernel.note_on_pass:
                 verdict.notes.append(trial.kernel.note_on_pass)
         except (Unsupported, CaseError) as error:
             verdict = self.verdict_on_unjudged(case, error)
@@ -65,7 +67,8 @@ class Executor:
     def verdict_on_unjudged(self, case: Case, error: Unsupported | CaseError) -> Verdict:
         """Return the verdict on a case that could not be judged, because of this error."""
         try:
-            check_for_faults([], self.monitor)  # A device that has faulted refuses the tensors of every later case.
+            # A device that has faulted refuses the tensors of every later case. The empty list means all used devices.
+            check_for_faults([], self.monitor)
         except DeviceFault as fault:
             return Verdict("error", f"an earlier call faulted the device, so only a new process can use it ({fault})")
         if isinstance(error, MistypedName):  # The user's module names an op or an argument slightly wrongly.
@@ -75,7 +78,7 @@ class Executor:
         if isinstance(error.__cause__, MemoryError | OSError) and isinstance(error, Unsupported):
             return Verdict("skipped", str(error), cause="no memory", crash_or_exception=type(error.__cause__).__name__)
         if isinstance(error, ReferenceRefuses):
-            # The reference gave no answer. It may be broken if it is the user's, and raised rather than declined.
+            # The reference gave no answer. If the user wrote it, and it raised an ordinary exception, it may be broken.
             return Verdict(
                 "skipped",
                 str(error),
@@ -92,7 +95,7 @@ class Executor:
         """Return a trial of the case, ready to run. Raises `Unsupported` or `CaseError` if there can be none."""
         if case.record.world_size:
             raise Unsupported("a collective case needs its ranks: run it with optrace replay or pytest --optrace-cases")
-        # Where several ranks share a machine, this chooses our own device.
+        # Where several ranks share a machine, this chooses the device of this process's rank.
         options = self.options.with_own_device_for(case.record)
         if options.local_rank is not None and options.device:
             # Make that device the current one.
@@ -100,17 +103,17 @@ class Executor:
         if options.golden_folder and case.in_suite:
             case = with_golden(case, options.golden_folder)
         # If the call touches only some rows of a tensor, and the case does not say which, they are guessed.
-        case = _with_frameworks_knowledge(case).with_guessed_rows()
+        case = _with_hints_from_framework(case).with_guessed_rows()
         kernel = self.find_kernel(case)
         if not with_reference:
-            return Trial(case, kernel, None, options, self.monitor)
+            return Trial(case, kernel, reference=None, options=options, monitor=self.monitor)
         builtin = _builtin_reference(case.record)
         implementation = self._choose_reference(case, builtin)
         reference = FunctionReference(implementation, case, options.device, self.monitor) if implementation else None
-        in_double = (
+        float64_only_reference = (
             FunctionReference(builtin, case, options.device, self.monitor) if builtin and not reference else None
         )
-        return Trial(case, kernel, reference, options, self.monitor, float64_only_reference=in_double)
+        return Trial(case, kernel, reference, options, self.monitor, float64_only_reference=float64_only_reference)
 
     def find_kernel(self, case: Case) -> Implementation:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""
@@ -124,9 +127,10 @@ class Executor:
         raise NoImplementation(f"{case.op} needs an implementation: pass --impl")
 
     def find_reference(self, case: Case) -> Implementation | None:
-        """Return the user's reference for the op.
+        """Return the user's reference for the op, a built-in op, or None.
 
-        Failing that, a built-in op serves if `--ref float64` asks for it, or if the case has no results.
+        The built-in op is used if the user has no reference for the op, and either `--ref float64` asks for it or the
+        case lacks the values to compare with.
         """
         return self._choose_reference(case, _builtin_reference(case.record))
 
@@ -159,8 +163,8 @@ def _has_all_values(record: Record) -> bool:
     return record.has_exact_inputs and record.status == "ok" and has_output_values
 
 
-def _with_frameworks_knowledge(case: Case) -> Case:
-    """Return the case of a built-in op with what its framework knows added, such as which indices are valid."""
+def _with_hints_from_framework(case: Case) -> Case:
+    """Return the case with the framework's hints about a built-in op, such as which indices are valid for it."""
     builtins = adapters.builtins_of(case.op)
     if builtins is None:
         return case

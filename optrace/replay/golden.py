@@ -1,9 +1,8 @@
 """Making a golden: the inputs of a suite's case, and the outputs that a reference gives for them, saved as files.
 
-A suite is a JSON file that lists cases. A collective case runs on several ranks, and its golden has the values of each.
-An `ObservedCall` holds all that one call returned or changed. An `Executor` has imported the user's modules, and runs
-cases in its own process. A `WorkerDeath` stands in place of the result of a worker that crashed or hung. A `WorkerPool`
-is a set of worker processes. An `ObservedValue` is one value in an observation, and its `array` has the elements.
+A *suite* is a JSON file that lists cases by their shapes and dtypes. A *collective* case is run by several processes,
+its *ranks*, and its golden has the values of each rank. An `Executor` has imported the user's modules, and runs cases
+in its own process. An `ObservedCall` holds all that one call returned or changed, each as an `ObservedValue`.
 """
 
 from collections.abc import Iterator
@@ -37,7 +36,7 @@ def make_golden(pool: WorkerPool, case: Case, folder: Path) -> None:
     if not case.record.outputs:
         raise Unsupported("the case declares no output_tensors")
     failure = pool.run(partial(_write_in_worker, folder), case)
-    if isinstance(failure, WorkerDeath):
+    if isinstance(failure, WorkerDeath):  # The worker process crashed or hung.
         raise Unsupported(f"the reference {failure.describe()}")
     if failure is not None:
         raise failure
@@ -48,7 +47,8 @@ def _write_in_worker(folder: Path, executor: Executor, case: Case) -> Unsupporte
     try:
         write_golden(folder, case, _values_of_each_rank(executor, case))
     except (Unsupported, CaseError, OSError) as error:
-        return Unsupported(str(error)) if isinstance(error, Unsupported) else error  # A subclass may not be picklable.
+        # A subclass of `Unsupported` may not be picklable.
+        return Unsupported(str(error)) if isinstance(error, Unsupported) else error
     return None
 
 
@@ -68,9 +68,9 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 
 
 def _observe_reference(executor: Executor, case: Case) -> ObservedCall:
-    reference = FunctionReference(_find_reference(executor, case), case, None, executor.monitor)
-    observation = reference.run_in_double(None) if reference.is_builtin else reference.run()
-    # An overrun is a write outside the call's tensors.
+    """Run the reference on unchanged inputs. A framework's own op runs in float64."""
+    reference = FunctionReference(_find_reference(executor, case), case, device=None, monitor=executor.monitor)
+    observation = reference.run_in_double(nudge=None) if reference.is_builtin else reference.run()
     if observation.out_of_bounds_write:
         raise Unsupported(f"the reference {observation.out_of_bounds_write}")
     return observation
@@ -90,6 +90,7 @@ def _find_reference(executor: Executor, case: Case) -> Implementation:
 
 
 def _outputs_as_declared(observation: ObservedCall, declared: dict[str, Tensor]) -> dict[str, Array]:
+    """Return the reference's results under the names, and in the dtypes, that the case declares for its outputs."""
     if len(observation.returned_values) != len(declared):
         raise Unsupported(
             f"the reference returned {len(observation.returned_values)} outputs; the case has {len(declared)}"

@@ -8,15 +8,15 @@ class ProcessStage(enum.IntEnum):
     """What a process is doing. If it dies, its stage tells whether the kernel or something else is at fault."""
 
     IDLE = 0
-    IMPORTING_USER_MODULES = enum.auto()  # the user's modules
-    OPTRACE_WORK = enum.auto()  # optrace's own work, before and after a call
-    RUNNING_KERNEL = enum.auto()  # the kernel
-    # the kernel, on integer inputs that optrace made up and that may be invalid
+    IMPORTING_USER_MODULES = enum.auto()
+    OPTRACE_WORK = enum.auto()  # building a call's arguments, or judging its results
+    RUNNING_KERNEL = enum.auto()
+    # The kernel runs on integer inputs, such as indices, that optrace generated and that may be invalid.
     RUNNING_KERNEL_ON_GUESSED_INTEGERS = enum.auto()
-    COMPILING = enum.auto()  # the first call of a compiled kernel
-    KERNEL_BACKWARD = enum.auto()  # the kernel, while it is differentiated
-    RUNNING_REFERENCE = enum.auto()  # running the reference
-    REFERENCE_BACKWARD = enum.auto()  # the reference, while it is differentiated
+    COMPILING = enum.auto()  # running the kernel under `--compile`, where the first call also compiles it
+    KERNEL_BACKWARD = enum.auto()  # running the kernel's forward and backward pass
+    RUNNING_REFERENCE = enum.auto()
+    REFERENCE_BACKWARD = enum.auto()  # running the reference's forward and backward pass
     REFERENCE_IN_DOUBLE = enum.auto()  # running the reference in double precision, which it may not support
 
 

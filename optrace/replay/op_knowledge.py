@@ -1,8 +1,9 @@
 """What a case, and the adapter of its framework, say about the results that an op may rightly give.
 
-A `Record` is the content of a case. An `ObservedCall` holds all that one call returned or changed. Each such value is
-an `ObservedValue`, with a description (`description`) and values (`array`). An `OutputPair` pairs one output of the
-kernel (`actual`) with the output that is `expected`. A *scratch* output is a workspace, which is not compared.
+A `Record` is the content of a case. An *adapter* is the module that teaches optrace about one framework. An
+`ObservedCall` holds all that one call returned or changed, each as an `ObservedValue`. An `OutputPair` pairs one output
+of the kernel (`actual`) with the output that is `expected`. An output with the role "scratch" is a workspace, which is
+not compared.
 """
 
 from collections.abc import Iterable
@@ -23,15 +24,15 @@ from optrace.replay.checking.ties import with_tied_indices_replaced
 from optrace.runtime import adapters
 from optrace.runtime.adapters.launch_precision import launch_dtypes_in
 
-_SCRATCH = Tensor(role="scratch")
-_NARROW_FLOATS = ("float16", "bfloat16")
+_SCRATCH_TENSOR = Tensor(role="scratch")
+_HALF_PRECISION_DTYPES = ("float16", "bfloat16")
 
 
 def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: Iterable[str] = ()) -> str | None:
     """Return the lowest precision in which the kernel or the recorded call was allowed to compute, if any is declared.
 
-    `device` is where the kernel runs, if that is not the recorded device. `launch_dtypes` are the lower
-    precisions that the call's launches, such as Triton's, were seen to use.
+    `device` is where the kernel runs, if that is not the recorded device. `launch_dtypes` are the lower precisions
+    that were seen in use when the call launched a kernel of a language such as Triton.
     """
     declared = list(launch_dtypes)
     float32_devices = set()
@@ -43,22 +44,24 @@ def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: It
             float32_devices.update([(tensor.framework, tensor.device), (tensor.framework, device or tensor.device)])
     for framework, float32_device in sorted(float32_devices):
         # `state` has the settings of each framework that were not at their defaults, such as allowing TF32.
-        is_plain_cpu_call = float32_device == "cpu" and framework not in record.state
-        if not is_plain_cpu_call and (allowed := _ask_framework(framework, record, float32_device)):
+        is_on_cpu_with_default_settings = float32_device == "cpu" and framework not in record.state
+        if not is_on_cpu_with_default_settings and (
+            allowed := _float32_precision_allowed_by(framework, record, float32_device)
+        ):
             declared.append(allowed)
     return max(declared, key=_eps_of, default=None)
 
 
 def recorded_launch_dtypes(record: Record) -> set[str]:
-    """Return the lower precisions, such as TF32, in which launched kernels computed the case's recorded results."""
+    """Return the lower precisions, such as TF32, in which kernels such as Triton's computed the recorded results."""
     return {name for name in TFLOAT32_KINDS if name in launch_dtypes_in(record.meta)}
 
 
-def _ask_framework(framework: str, record: Record, device: str) -> str | None:
+def _float32_precision_allowed_by(framework: str, record: Record, device: str) -> str | None:
     """Return the lower precision, such as tfloat32, that the framework allows for this call's float32, or None."""
     try:
         adapter = adapters.reduced_precision(framework)
-    except Unsupported:  # The case runs in another framework, and its own is not installed.
+    except Unsupported:  # The recorded framework is not installed, and the case runs in another one.
         return None
     return adapter.compute_dtype(record, device) if adapter else None
 
@@ -73,7 +76,7 @@ def is_known_to_sum_coarsely(record: Record, device: str | None) -> bool:
     `device` is where the kernel runs, if that is not the recorded device.
     """
     tensors = record.tensors.values()
-    has_16_bits = any(tensor.dtype in _NARROW_FLOATS for tensor in tensors)
+    has_16_bits = any(tensor.dtype in _HALF_PRECISION_DTYPES for tensor in tensors)
     is_on_cpu = all((device or tensor.device) == "cpu" for tensor in tensors)
     builtins = adapters.builtins_of(record.op)
     if not (has_16_bits and is_on_cpu and hasattr(builtins, "sums_coarsely_on_cpu")):
@@ -86,7 +89,9 @@ def promises_new_tensors(op: str) -> bool:
     return any(adapter.promises_new_tensors(op) for adapter in adapters.op_semantics())
 
 
-def in_common_form(record: Record, actual: ObservedCall, expected: ObservedCall) -> tuple[ObservedCall, ObservedCall]:
+def without_device_differences(
+    record: Record, actual: ObservedCall, expected: ObservedCall
+) -> tuple[ObservedCall, ObservedCall]:
     """Return both observations of a built-in op, without the differences that come only from their devices.
 
     For example, a normalisation of bfloat16 also returns its means: as bfloat16 on the CPU, and as float32 on CUDA.
@@ -96,17 +101,18 @@ def in_common_form(record: Record, actual: ObservedCall, expected: ObservedCall)
     if portable_ops is None:
         return actual, expected
     try:
-        matches = match_results(actual, expected)
+        pairs = match_results(actual, expected)
     except FormMismatch:  # The results differ in structure, which is reported later.
         return actual, expected
-    # By position: an "unused" result may be anything, and one with "precision" may have either of two dtypes.
-    freedoms = portable_ops.free_results(record)
+    # A result whose freedom is "unused" may be anything. One whose freedom is "precision" may have either of two
+    # dtypes.
+    freedom_by_position = portable_ops.free_results(record)
     actual_results, expected_results = {}, {}
-    for position, (path, actual_output, expected_output) in enumerate(matches):
+    for position, (path, actual_output, expected_output) in enumerate(pairs):
         is_scratch = expected_output.description is not None and expected_output.description.role == "scratch"
-        if is_scratch or freedoms.get(position) == "unused":
-            actual_output = expected_output = ObservedValue(printed_form="unused", declared_in_case=_SCRATCH)
-        elif freedoms.get(position) == "precision":
+        if is_scratch or freedom_by_position.get(position) == "unused":
+            actual_output = expected_output = ObservedValue(printed_form="unused", declared_in_case=_SCRATCH_TENSOR)
+        elif freedom_by_position.get(position) == "precision":
             actual_output, expected_output = _in_narrower_dtype(record, actual_output, expected_output)
         actual_results[path] = actual_output
         expected_results[path] = expected_output
@@ -119,7 +125,11 @@ def _in_narrower_dtype(
     """If one output is float32 and the other has the first input's 16-bit dtype, return both in that dtype."""
     first_input = next(iter(record.tensors.values()), None)
     dtypes = {output.description.dtype for output in (actual, expected) if output.description}
-    if first_input is None or first_input.dtype not in _NARROW_FLOATS or dtypes != {"float32", first_input.dtype}:
+    if (
+        first_input is None
+        or first_input.dtype not in _HALF_PRECISION_DTYPES
+        or dtypes != {"float32", first_input.dtype}
+    ):
         return actual, expected
     return _rounded(actual, first_input.dtype), _rounded(expected, first_input.dtype)
 
@@ -130,15 +140,15 @@ def _rounded(output: ObservedValue, dtype: str) -> ObservedValue:
     return replace(output, description=replace_fields(output.description, dtype=dtype), array=array)
 
 
-def with_equivalent_answers(record: Record, matches: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
-    """Return the matches, with each kernel result replaced by the equally right answer nearest to the expected one.
+def with_equivalent_answers(record: Record, pairs: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
+    """Return the pairs, with each kernel result replaced by the equally right answer nearest to the expected one.
 
     Some ops have several right answers. For example, `topk` may pick any of two equal values.
     """
-    # The matches begin with the tensors that the call returned. Changed inputs follow.
+    # The pairs begin with the tensors that the call returned. Changed inputs follow.
     result_count = len(find_tagged(record.outcome.result, "tensor")) if record.outcome else 0
-    matches = _changed_by_frameworks(record, matches[:result_count], inputs) + matches[result_count:]
-    return matches if _asks_for_stable_order(record) else with_tied_indices_replaced(record.op, matches, inputs)
+    pairs = _with_equivalents_from_adapters(record, pairs[:result_count], inputs) + pairs[result_count:]
+    return pairs if _asks_for_stable_order(record) else with_tied_indices_replaced(record.op, pairs, inputs)
 
 
 def _asks_for_stable_order(record: Record) -> bool:
@@ -147,15 +157,15 @@ def _asks_for_stable_order(record: Record) -> bool:
     return arguments.get("stable") is True or "stable" in arguments.values() or "stable" in record.op.lower()
 
 
-def _changed_by_frameworks(record: Record, results: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
+def _with_equivalents_from_adapters(record: Record, results: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
     """Let each framework's adapter replace the kernel's results by equivalent ones nearer to the expected results."""
-    actual = [match.actual.array for match in results if match.actual.array is not None]
-    expected = [match.expected.array for match in results if match.expected.array is not None]
+    actual = [pair.actual.array for pair in results if pair.actual.array is not None]
+    expected = [pair.expected.array for pair in results if pair.expected.array is not None]
     if not len(results) == len(actual) == len(expected):
         return results
     for adapter in adapters.op_semantics():
         actual = adapter.nearest_equivalent(record, inputs.values_before, actual, expected)
     return [
-        match if array is match.actual.array else match._replace(actual=replace(match.actual, array=array))
-        for match, array in zip(results, actual, strict=True)
+        pair if array is pair.actual.array else pair._replace(actual=replace(pair.actual, array=array))
+        for pair, array in zip(results, actual, strict=True)
     ]

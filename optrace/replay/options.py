@@ -10,7 +10,7 @@ from typing import Self
 from optrace.model.criteria import Criteria
 from optrace.model.record import Record
 
-FLOAT64_REFERENCE = "float64"  # As a `--ref`, this names the built-in ops on the CPU in double precision.
+FLOAT64_REFERENCE = "float64"  # As a `--ref`, this names a framework's own ops on the CPU in double precision.
 DEFAULT_TIMEOUT = 300.0
 LONGEST_TIMEOUT = 1e8
 _EXTRA_SECONDS_TO_IMPORT = 5
@@ -18,7 +18,7 @@ _EXTRA_SECONDS_TO_IMPORT = 5
 
 @dataclass(frozen=True)
 class ReplayOptions:
-    """The user's options. A plan travels to worker processes, so it has the names of modules and not the modules."""
+    """The user's options. They are sent to worker processes, so they have the names of modules, not the modules."""
 
     kernel_modules: tuple[str, ...] = ()  # the modules with the kernels to judge
     reference_names: tuple[str, ...] = ()  # the modules with the references, and perhaps `FLOAT64_REFERENCE`
@@ -26,14 +26,15 @@ class ReplayOptions:
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)  # thresholds for how close an output must be, by metric
     timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
-    import_timeout: float | None = None  # If this is set, it is used as `seconds_to_import`.
+    import_timeout: float | None = None  # If this is set, the property `seconds_to_import` returns it.
     allows_float64_runs: bool = True  # The reference may be run in double precision.
     wants_error_maps: bool = False  # A failure then carries a map of where the errors lie.
-    wants_crash_traces: bool = False  # A crash then carries the kernel's stack, and the last that it printed.
-    golden_folder: Path | None = None  # the folder of goldens, for the cases of suites (JSON files that have no values)
+    wants_crash_traces: bool = False  # A crash then carries the kernel's stack, and its last printed output.
+    # The folder with the stored inputs and expected outputs (goldens) for cases whose JSON files have no values.
+    golden_folder: Path | None = None
     # Every float input must get a gradient, whether or not the recorded call needed one.
     requires_gradients: bool = False
-    backend: str | None = None  # for collectives, in place of the device's usual one
+    backend: str | None = None  # the library for collectives, such as gloo; None means the device's usual one
     local_rank: int | None = None  # this process's number among the ranks on its machine
 
     @property
@@ -42,22 +43,23 @@ class ReplayOptions:
 
     @property
     def wants_builtins_in_float64(self) -> bool:
+        """Whether the user passed `--ref float64`, so that a framework's own ops serve as references, in float64."""
         return FLOAT64_REFERENCE in self.reference_names
 
     @property
     def seconds_to_import(self) -> float:
-        """How long the import of a user's module may go without finishing the import of some other module."""
+        """How long the import of a user's module may make no progress. Each nested import that ends is progress."""
         return self.import_timeout or self.timeout + _EXTRA_SECONDS_TO_IMPORT
 
     def for_html_report(self) -> Self:
-        """Return the plan with which verdicts also carry what the HTML page shows of a failure or a crash."""
+        """Return the options with which verdicts also carry what the HTML page shows of a failure or a crash."""
         return replace(self, wants_error_maps=True, wants_crash_traces=True)
 
     def with_own_device_for(self, record: Record) -> Self:
-        """Return the plan with the device on which this process runs the case.
+        """Return the options with the device on which this process runs the case whose content is `record`.
 
-        Where ranks share a machine, each takes its own device, of the kind that was asked for or else recorded.
-        A device that the user gave with an index, such as `cuda:1`, stays as it is.
+        Where ranks share a machine, each takes its own device. Its kind, such as `cuda`, is the one that the user asked
+        for, or else the recorded one. A device that the user gave with an index, such as `cuda:1`, stays as it is.
         """
         if self.local_rank is None or ":" in (self.device or ""):
             return self

@@ -1,7 +1,7 @@
-"""A reference: something that can be asked what a case's call should do.
+"""A reference: the trusted function, or stored answers, that say what a case's call should do.
 
-It answers with an `ObservedCall`, which holds all that one call returned or changed. A `StageMonitor` is told when the
-reference runs, so that a crash there is not blamed on the kernel. Raising `Unsupported` declines a case, and
+It answers with an `ObservedCall`, which holds all that one call returned or changed. A *built-in* reference is a
+framework's own op. A *nudge* is a slight random change of the input values. Raising `Unsupported` declines a case, and
 `FunctionRaised` wraps an exception from the user's function.
 """
 
@@ -25,7 +25,7 @@ class ReferenceRefuses(Unsupported):
 
     def __init__(self, error: FunctionRaised | Unsupported, is_builtin: bool = False) -> None:
         super().__init__(f"the reference refuses the input: {error}")
-        # the exception's class and line
+        # If the reference raised, this names the exception's class and the line that raised it.
         self.class_and_line = error.class_and_line if isinstance(error, FunctionRaised) else ""
         # A reference of the user's that raises, and does not just decline, may be broken.
         self.may_be_broken = isinstance(error, FunctionRaised) and not is_builtin
@@ -46,7 +46,7 @@ class Reference(Protocol):
         """Return what the reference does with the case's inputs."""
 
     def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
-        """Return what it does with those inputs in double precision. A nudge changes their values slightly."""
+        """Return what the reference does with the case's inputs in double precision, after any nudge."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class FunctionReference:
     implementation: Implementation  # the function, and what is known about it
     case: Case
     device: str | None
-    monitor: StageMonitor
+    monitor: StageMonitor  # is told when the reference runs, so that a crash there is not blamed on the kernel
 
     @property
     def is_builtin(self) -> bool:
@@ -68,8 +68,9 @@ class FunctionReference:
         except ReferenceRefuses:
             record = self.case.record
             ran_on_an_accelerator = record.status == "ok" and accelerators_of(record.tensors.values())
-            if self.is_builtin and ran_on_an_accelerator and can_widen(record):  # It has floats narrower than float64.
-                return self.run_in_double(None)  # The CPU lacks many kernels for float16 and float8.
+            # The CPU lacks many kernels for float16 and float8. `can_widen` says that some float is not yet float64.
+            if self.is_builtin and ran_on_an_accelerator and can_widen(record):
+                return self.run_in_double(nudge=None)
             raise
 
     def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
@@ -85,7 +86,7 @@ class FunctionReference:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else device
         try:
-            # This builds the arguments.
+            # A `PreparedCall` builds the arguments.
             prepared_call = PreparedCall(case, self.implementation, device, self.monitor, is_reference=True)
             self.monitor.begin_stage(stage)
             return prepared_call.call_and_observe(copy=True)
@@ -94,4 +95,4 @@ class FunctionReference:
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
-            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)  # What follows is optrace's own work.
+            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)

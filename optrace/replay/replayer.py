@@ -1,7 +1,7 @@
 """Getting verdicts on cases of any kind: ordinary cases go to workers, and collective cases to a group of ranks.
 
-A collective case is one that several processes (ranks) run together. A `LaunchedProcesses`
-tells this process its place among those that a launcher such as torchrun started.
+A *worker* is a child process that runs kernels. A *collective* case is one that several processes (*ranks*) run
+together.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,6 +23,7 @@ class Replayer:
     """Judges cases in child processes, which start when they are first needed and last until it is closed.
 
     Without `uses_workers`, ordinary cases run in this process instead, so that a debugger can stop in a kernel.
+    `launch` has this process's place among those that a launcher such as torchrun started.
     """
 
     def __init__(
@@ -34,10 +35,10 @@ class Replayer:
     ) -> None:
         self._options = options
         self.uses_workers = uses_workers
-        # A death between cases is reported on the next one.
+        # If a worker dies between two cases, the pool reports that as the result of the later case.
         self._pool = WorkerPool(options, workers, reports_idle_deaths=True)
-        # If a case crashed or raised, this runs it again in a new process, to see whether an earlier case was at fault.
-        self._second_opinions = CrashReviewer(options, self._pool)
+        # The reviewer reruns a case that crashed or raised in a new process, to see if an earlier case was at fault.
+        self._crash_reviewer = CrashReviewer(options, self._pool)
         self._supervisor = RankSupervisor(options, launch or SingleProcess())  # This runs the collective cases.
 
     def __enter__(self) -> Self:
@@ -52,7 +53,7 @@ class Replayer:
 
     def judge(self, case: Case) -> Verdict:
         """Return the final verdict on one case."""
-        (verdict,) = self._judge_all([case], 1, revises_earlier=False)
+        (verdict,) = self._judge_all([case], case_count=1, revises_earlier=False)
         return verdict
 
     def judge_all(self, cases: Iterable[Case], case_count: int) -> Iterator[Verdict]:
@@ -64,15 +65,15 @@ class Replayer:
 
     def _judge_all(self, cases: Iterable[Case], case_count: int, revises_earlier: bool) -> Iterator[Verdict]:
         """Yield the verdicts. With `revises_earlier`, one that was already yielded may later be changed in place."""
-        for are_collective, consecutive in groupby(cases, lambda case: case.record.world_size > 0):
+        for are_collective, consecutive_cases in groupby(cases, lambda case: case.record.world_size > 0):
             if are_collective:
-                yield from map(self._supervisor.judge, consecutive)
+                yield from map(self._supervisor.judge, consecutive_cases)
             elif self.uses_workers:
-                to_run, to_review = tee(consecutive)
-                for result in self._pool.run_all(Executor.judge, to_run, case_count):
-                    yield self._second_opinions.review(next(to_review), result, revises_earlier)
+                cases_to_run, cases_to_review = tee(consecutive_cases)
+                for result in self._pool.run_all(Executor.judge, cases_to_run, case_count):
+                    yield self._crash_reviewer.review(next(cases_to_review), result, revises_earlier)
             else:
-                yield from map(self._executor_in_this_process.judge, consecutive)
+                yield from map(self._executor_in_this_process.judge, consecutive_cases)
 
     @cached_property
     def _executor_in_this_process(self) -> Executor:

@@ -1,7 +1,8 @@
 """Counting the calls of each case by the module and the step in which the recorded program made them.
 
 A *module* is a layer of a model, such as `layers.3.attn`. A *step* is one round of the program, such as one of
-training. The call log has one entry for the beginning of each call, and another for its end if it ended.
+training. A `LoggedCall` comes from the recording's log of calls. It has the entry for the call's beginning (`begin`),
+and the entry for its end (`end`) if it ended. A call's *site* is the file and line that made it.
 """
 
 from collections import defaultdict
@@ -12,9 +13,9 @@ from optrace.store.log.logged_call import LoggedCall, shorten_site
 
 
 class CallPlace(NamedTuple):
-    """A module that made a call equally often in each step of a range. So a long run needs only a few of these."""
+    """A range of steps, in each of which one module made the call equally often. Even a long run needs few ranges."""
 
-    module_index: int  # in `CallPlaces.modules`
+    module_index: int  # an index into `CallPlaces.modules`
     first_step: int
     last_step: int
     calls_per_step: int
@@ -27,7 +28,8 @@ class CallPlaces:
         self.unfinished: set[str] = set()  # the cases with a call that never ended
         self._first_sites: dict[str, str] = {}
         self._index_by_module: dict[str, int] = {}
-        self._counts: dict[str, dict[tuple[int, int], int]] = defaultdict(dict)  # by module's index and step
+        # For each case, the number of its calls by the module's index and the step.
+        self._counts: dict[str, dict[tuple[int, int], int]] = defaultdict(dict)
         for call in calls:
             if call.case_id is not None:
                 self._add(call.case_id, call)
@@ -48,7 +50,7 @@ class CallPlaces:
         return list(self._index_by_module)
 
     def first_site(self, case_id: str) -> str:
-        """Return the file and line of the case's first call, or an empty text if no log has one."""
+        """Return the file and line of the case's first call, or an empty text if no call of it was logged."""
         return self._first_sites.get(case_id, "")
 
     def count_calls(self, case_id: str) -> int:

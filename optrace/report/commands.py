@@ -8,9 +8,9 @@ from optrace.store.case import Case
 
 
 def flags_for_replay(replay_options: ReplayOptions) -> list[str]:
-    """Return the command-line options that stand for these options, as a list of words."""
+    """Return the command-line words, such as `["--timeout", "10"]`, that give `optrace replay` these options."""
     words = command_line_flags(replay_options)  # These choose the kernel, the reference and the way of judging.
-    if replay_options.golden_folder:
+    if replay_options.golden_folder:  # It has the stored inputs and expected outputs of a suite's cases.
         words += ["--golden", str(replay_options.golden_folder)]
     if replay_options.backend:
         words += ["--backend", replay_options.backend]
@@ -20,7 +20,10 @@ def flags_for_replay(replay_options: ReplayOptions) -> list[str]:
 
 
 def command_for_case(subcommand: str, case: Case, options: list[str]) -> str:
-    """Return the command that runs this case. A suite is a file of many cases, and all those of the op then run."""
+    """Return the shell command that runs this case. `options` are the words to add at its end.
+
+    If the case is in a suite, which is one file of many cases, the command runs all the suite's cases of that op.
+    """
     path = str(case.path)
     words = ["optrace", subcommand, f"./{path}" if path.startswith("-") else path]
     if case.in_suite:

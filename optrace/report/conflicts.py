@@ -13,14 +13,16 @@ class ConflictFinder:
 
     def __init__(self) -> None:
         self.pairs: list[tuple[str, str]] = []  # the ids of an earlier case and of a later one that conflicts with it
-        self._first_by_inputs: dict[int, tuple[int, str]] = {}  # the hash of that case's outputs, and its id
+        # For each hash of inputs, the first case that had those inputs: the hash of its outputs, and its id.
+        self._first_by_inputs: dict[int, tuple[int, str]] = {}
 
     def add(self, case: Case) -> None:
         """Take in a case. It conflicts if the first case that had the same inputs had other outputs."""
         if not _has_repeatable_outputs(case):
             return
         record = case.record
-        # Settings such as autocast (`state`) count as inputs. A tensor has its values, or the hash of their file.
+        # Settings such as autocast (`state`) count as inputs. Each tensor's entry includes its values, or else the hash
+        # of the file that holds them.
         inputs_hash = _hash_json([record.op, record.args, record.kwargs, record.params, record.state, record.tensors])
         outputs_hash = _hash_json([tensor.values for tensor in record.outputs.values()])
         first_outputs_hash, first_id = self._first_by_inputs.setdefault(inputs_hash, (outputs_hash, case.id))

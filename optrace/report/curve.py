@@ -2,8 +2,8 @@
 
 The page has no script. Each mark of the curve is a link to its row, and shows the row's figures as its tooltip.
 
-A *pair* is a tensor of one recorded run and the tensor that stands for it in another. The error that *came in* to a
-pair is that of the tensors it was computed from. The runs *part* where a difference begins.
+A *pair* is a tensor of one recorded run and the corresponding tensor of another run. Its *error* is how much the two
+differ.
 """
 
 import math
@@ -14,27 +14,27 @@ from typing import NamedTuple
 from optrace.report.assets import read_asset, read_style
 
 _TOP, _BOTTOM = 6.0, 92.0  # the curve's extent, in percent of the chart's height
-_ROW_OF_ZEROS = 98.0  # An error of 0 has no place on a logarithmic axis, so it is drawn below it.
+_HEIGHT_OF_ZERO = 98.0  # A logarithmic axis has no 0, so an error of 0 is drawn below the axis.
 _MOST_TICKS = 8
 _MOST_MARKS = 600  # A longer curve marks only the pairs that stand out.
-_NOTABLE_GROWTH = 2
-_ORIGINS = ("cause", "inputs", "random", "unexplained")  # the statuses of pairs at which a difference begins
+_LEAST_GROWTH_TO_HIGHLIGHT = 2
+_STATUSES_OF_NEW_DIFFERENCES = ("cause", "inputs", "random", "unexplained")  # A difference begins at such a pair.
 
 
 class CurveRow(NamedTuple):
     """One pair of tensors."""
 
     error: float  # relative; it may be infinite
-    growth: float  # the error over the error that came in
+    growth: float  # this error, divided by the error of the tensors from which the pair was computed
     status: str  # as the table shows it, such as "close" or "cause"
-    step: int  # of the program, such as one of training
+    step: int  # the round of the program's main loop, such as a training step
     cells: tuple[str, ...]  # the texts of its row in the table; the first is its name
 
 
 class _CurveMark(NamedTuple):
     """The place of one pair in the chart, in percent of the chart's width and height."""
 
-    number: int  # of its row
+    number: int  # the index of its row
     x: float
     y: float
     row: CurveRow
@@ -60,7 +60,7 @@ def write_curve(file: Path, rows: list[CurveRow], header: Sequence[str], summary
         drawn_marks=marks if len(marks) <= _MOST_MARKS else highlights.values(),
         highlights=highlights,
         ticks=[(f"1e{power}", _find_height(10.0**power, exponents)) for power in exponents[::-tick_step]],
-        zero_height=_ROW_OF_ZEROS,
+        zero_height=_HEIGHT_OF_ZERO,
         step_starts=[mark for mark in marks[1:] if mark.row.step != rows[mark.number - 1].step][:_MOST_MARKS],
     )
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +76,7 @@ def _find_exponents(rows: list[CurveRow]) -> range:
 
 def _find_height(error: float, exponents: range) -> float:
     if not error:
-        return _ROW_OF_ZEROS
+        return _HEIGHT_OF_ZERO
     share = min((math.log10(error) - exponents[0]) / (exponents[-1] - exponents[0]), 1)
     return round(_BOTTOM - share * (_BOTTOM - _TOP), 2)
 
@@ -84,10 +84,10 @@ def _find_height(error: float, exponents: range) -> float:
 def _choose_highlights(marks: list[_CurveMark]) -> dict[str, _CurveMark]:
     """Return, by their captions, the first pair at which a difference begins and the pair whose error grows most."""
     highlights = {}
-    origin = next((mark for mark in marks if mark.row.status in _ORIGINS), None)
-    if origin is not None:
-        highlights["The runs part at"] = origin
+    first_difference = next((mark for mark in marks if mark.row.status in _STATUSES_OF_NEW_DIFFERENCES), None)
+    if first_difference is not None:
+        highlights["The runs part at"] = first_difference
     steepest = max(marks, key=lambda mark: mark.row.growth, default=None)
-    if steepest is not None and steepest is not origin and steepest.row.growth > _NOTABLE_GROWTH:
+    if steepest is not None and steepest is not first_difference and steepest.row.growth > _LEAST_GROWTH_TO_HIGHLIGHT:
         highlights["The error grows most at"] = steepest
     return highlights

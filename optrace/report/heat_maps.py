@@ -34,7 +34,7 @@ def choose_heat_maps(verdict_by_row: dict[int, Verdict]) -> dict[int, HeatMap]:
 
 
 def _encode_heat_map(errors: ErrorMap, cause: str) -> HeatMap:
-    """Return an error map for JSON. Each row of its grid is a string with a digit for each cell: its histogram bin.
+    """Return an error map for JSON. Each row of the grid becomes a string of digits: the histogram bin of each cell.
 
     `errors.grid` has each cell's largest error, divided by the error that is allowed. `errors.edges` are the upper
     edges of the bins. `cause` is the kind of failure, such as "values".

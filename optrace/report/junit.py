@@ -11,7 +11,7 @@ _FORBIDDEN_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\u
 
 
 def write_junit(verdicts: list[Verdict], path: Path, strict: bool) -> None:
-    """Write one test suite with a test for each verdict. If `strict`, a case that was not checked is a failure."""
+    """Write one test suite with a test for each verdict. If `strict`, a case whose values were not compared fails."""
     tags = [_problem_tag(verdict, strict) for verdict in verdicts]
     tag_counts = Counter(tags)
     root = Element("testsuites")

@@ -20,7 +20,7 @@ from optrace.report.rows import PageRow, pack_rows, replace_invalid_characters
 
 PageCommand: TypeAlias = Literal["report", "replay", "stress", "bench"]
 
-_SCRIPTS = ("helpers", "rows", "filters", "table", "pictures", "detail", "main")  # Each uses those before it.
+_SCRIPTS = ("helpers", "rows", "filters", "table", "pictures", "detail", "main")  # Each needs the earlier ones.
 
 
 def write_page(
@@ -35,15 +35,17 @@ def write_page(
 ) -> None:
     """Write the page of a command that was run with these options.
 
-    `places` says in which modules and steps the recorded program called each case. Each of the `gaps` is a sentence
-    about calls that were not recorded, and each of the `notes` is one about how much the verdicts prove.
+    `places` says in which modules (layers of the model) and steps (rounds of the main loop) the recorded program called
+    each case. `gaps` are sentences about calls that were not recorded. `notes` are sentences about how much the
+    verdicts prove.
     """
     data = pack_rows(rows, places) | {
         "command": command,
         "gaps": list(map(replace_invalid_characters, gaps)),
         "notes": list(map(replace_invalid_characters, notes)),
         "dtypes": list(DTYPES),
-        "backwardMark": BACKWARD_MARK,  # It ends the path of a module whose backward pass made the call.
+        # A module's path, such as `layers.3.attn`, ends with this text if the module's backward pass made the call.
+        "backwardMark": BACKWARD_MARK,
     }
     page = jinja2.Template(read_asset("page.jinja"), autoescape=True).render(
         command=command,

@@ -18,7 +18,7 @@ from optrace.report.heat_maps import HeatMap, choose_heat_maps
 from optrace.store.case import Case
 
 _LONGEST_DESCRIPTION = 2000  # of a call or of its tensors, in characters
-_WEAK_CASE_NOTE = "it could hardly have failed: the expected values are empty, zeros, NaN or unchanged"
+_COULD_HARDLY_FAIL_NOTE = "it could hardly have failed: the expected values are empty, zeros, NaN or unchanged"
 _NO_TRACE = CrashTrace(stack="", output="")
 
 
@@ -30,7 +30,7 @@ class RowTiming(msgspec.Struct, rename="camel"):
     samples: int
     gigabytes_per_second: float
     reference_median: float | None
-    speed_up: float | None  # the reference's time over the kernel's; None if there is none, as after a failure
+    speed_up: float | None  # the reference's time divided by the kernel's; None if unknown, as after a failure
 
 
 @dataclass(slots=True)
@@ -53,12 +53,12 @@ class _RowTexts(NamedTuple):
     status: str
     path: str  # with a null character in place of the id, so that the cases of an op share one text
     command: str  # also with a null character in place of the id
-    family: str
+    family: str  # as in `PageRow`
     site: str  # the file and line of the first call
     reason: str = ""
-    notes: str = ""  # one a line
-    stack: str = ""
-    output: str = ""
+    notes: str = ""  # one note on each line
+    stack: str = ""  # the Python stack of a crash
+    output: str = ""  # what the process printed last before a crash
     dtypes: str = ""
     shapes: str = ""
     call: str = ""
@@ -102,13 +102,13 @@ def pack_rows(rows: Iterable[PageRow], places: CallPlaces) -> dict[str, Any]:
 
 
 def replace_invalid_characters(text: str) -> str:
-    """Return the text with "?" for what is not Unicode, as a file's name may have."""
+    """Return the text with "?" in place of each character that is not valid Unicode. A file's name may have those."""
     return text.encode(errors="replace").decode()
 
 
 def _pack_row(row: PageRow, case_id: str, text_indices: list[int], places: CallPlaces) -> _PackedRow:
     calls = places.count_calls(case_id)
-    if row.timing and not calls:  # A timed case that no log has counts as called once.
+    if row.timing and not calls:  # A case that was timed, and has no logged call, counts as called once.
         calls = 1
     metrics = None if row.verdict is None else {name: f"{value:.4g}" for name, value in row.verdict.metrics.items()}
     return _PackedRow(text_indices, calls, places.places_of(case_id), metrics, None, row.timing, row.tries)
@@ -154,7 +154,7 @@ def _describe_case(case: Case, places: CallPlaces) -> dict[str, str]:
 
 def _describe_verdict(verdict: Verdict) -> dict[str, str]:
     trace = verdict.crash_trace or _NO_TRACE
-    notes = [*verdict.notes, _WEAK_CASE_NOTE] if verdict.could_hardly_fail else verdict.notes
+    notes = [*verdict.notes, _COULD_HARDLY_FAIL_NOTE] if verdict.could_hardly_fail else verdict.notes
     return {
         "status": "unreadable" if verdict.cause == "unreadable" else verdict.status,
         "reason": verdict.reason,

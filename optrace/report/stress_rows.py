@@ -1,7 +1,8 @@
-"""The rows of the page of `optrace stress`: one for each op and family.
+"""The rows of the page of `optrace stress`, which tries kernels on harder calls that it derives from recorded cases.
 
-A *family* is one way to derive calls, such as other sizes. A *try* is one derived call, or one sequence of calls. A
-*fault* is a failure on a try, and has been saved as a case. A *limit* is a valid call on which the kernel raised.
+There is one row for each op and family. A *family* is one way to derive calls, such as other sizes. A *try* is one
+derived call, or one sequence of calls. A *fault* is a failure on a try, and has been saved as a case. A *limit* is a
+valid call on which the kernel raised.
 """
 
 import shlex
@@ -26,8 +27,8 @@ def page_rows_for_stress(
 ) -> list[PageRow]:
     """Return the rows for the page. `source` is the path of the recorded cases.
 
-    Each fault that one plain call shows is replayed once, for a picture of where its errors lie or for the stack of its
-    crash.
+    If `optrace replay` can reproduce a fault, its case is replayed once here. That gives a picture of where its errors
+    lie, or the stack of its crash.
     """
     rows = []
     verdict_by_fault_path: dict[Path, Verdict] = {}  # Several families may share a fault.
@@ -35,7 +36,7 @@ def page_rows_for_stress(
         verdict = result.verdict
         verdict.notes = [f"it refuses {limit}" for limit in result.limits.values()]
         if verdict.passed:
-            verdict.reason = ""  # It would only repeat those limits.
+            verdict.reason = ""  # The reason would only repeat the limits that the notes list.
         case = _saved_case(verdict) if result.fault else None
         command = _stress_command(result, source, options, settings)
         if case and result.fault and result.fault.reproduced_by == "replay":
@@ -65,7 +66,10 @@ def _replay_for_page(case: Case, fault: Verdict, options: ReplayOptions) -> Verd
 
 
 def _stress_command(result: FamilyResult, source: Path, options: ReplayOptions, settings: StressSettings) -> str:
-    """Return the command that makes this family's tries again, after those of other families if a fault needs them."""
+    """Return the command that repeats this family's tries.
+
+    If the fault shows only after the calls of other families, the command runs all the families that were chosen.
+    """
     needs_other_families = result.fault is not None and result.fault.depends_on_earlier_calls
     families = settings.families if needs_other_families else (result.family,)
     words = ["optrace", "stress", str(source), f"--ops={result.op}", "--only", ",".join(families)]

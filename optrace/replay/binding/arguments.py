@@ -1,13 +1,12 @@
-"""Fitting a case's arguments to the parameters of an implementation.
+"""Fitting a case's arguments to the parameters of an implementation, which is a kernel or a reference.
 
-A `Record` is the content of a case. Besides the arguments that the call passed, it has *params*: named values, such as
-the recorded function's defaults, that are passed only to a function that names them. It may also have *contexts*:
-arguments, such as a stream, that were not recorded because each implementation supplies its own.
+A `Record` is the content of a case. Besides the arguments that the call passed, it has `params`: named values, such as
+the recorded function's defaults, that are passed only to a function that has a parameter of that name. It may also have
+*contexts*: arguments, such as a stream, whose values were not recorded because each implementation supplies its own. An
+implementation's `parameters` are those of its Python function.
 
 A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a
-node. An `Implementation` wraps the kernel or the reference that is to be called.
-
-An implementation's `parameters` are those of its Python signature.
+node.
 """
 
 import math
@@ -32,7 +31,7 @@ def bind_arguments(
 
     `arguments` has the record's positional arguments and then its keyword arguments, already built.
     """
-    if record.flat:  # The case only lists inputs, outputs and params, as a prototxt does. It was never a Python call.
+    if record.flat:  # The case was not recorded from a Python call, and only lists inputs, outputs and params.
         if implementation.is_builtin:  # A framework's own op has no Python signature, so it gets all the params.
             return arguments, {name: build(node) for name, node in record.params.items()}
         if call := flat.bind_flat_case(record, implementation.parameters, build):
@@ -48,15 +47,17 @@ def bind_arguments(
 
 def _wanted_params(implementation: Implementation, record: Record, positional_count: int) -> list[str]:
     """Return the names of the params that the function takes by keyword, and that no positional argument fills."""
-    # A kernel that is launched, such as Triton's, takes all params, because no signature lists its options.
+    # A kernel in a language such as Triton takes all params, because its Python signature does not list its options.
     if not record.params or implementation.takes_all_params:
         return list(record.params)
     parameters = implementation.parameters
     positional = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
     by_keyword = {name for name, parameter in parameters.items() if parameter.kind in _BY_KEYWORD}
-    free = by_keyword.difference(positional[:positional_count])
+    unfilled = by_keyword.difference(positional[:positional_count])
     # A function is not passed its own default, because some NumPy functions refuse two of their defaults together.
-    return [name for name, node in record.params.items() if name in free and not _is_default(parameters[name], node)]
+    return [
+        name for name, node in record.params.items() if name in unfilled and not _is_default(parameters[name], node)
+    ]
 
 
 def _is_default(parameter: Parameter, node: JsonNode) -> bool:
@@ -67,7 +68,10 @@ def _is_default(parameter: Parameter, node: JsonNode) -> bool:
 
 
 def _supply_positional_contexts(implementation: Implementation, record: Record, args: list[Any]) -> None:
-    """Give each context the function's default for it. Drop one if the function cannot take so many arguments."""
+    """Set each positional context to the default of the function's parameter of that name.
+
+    A context that the function does not name is dropped if the function cannot take so many arguments.
+    """
     for position in reversed(range(len(record.args))):
         context = _context_name(record.args[position])
         if context is None:
@@ -79,7 +83,10 @@ def _supply_positional_contexts(implementation: Implementation, record: Record, 
 
 
 def _supply_keyword_contexts(implementation: Implementation, record: Record, kwargs: dict[str, Any]) -> None:
-    """Give each context the function's default for it. Drop one that the function would refuse."""
+    """Set each keyword context to the default of the function's parameter of that name.
+
+    A context that the function does not name is dropped, unless the function takes `**kwargs`.
+    """
     for keyword, node in record.kwargs.items():
         context = _context_name(node)
         if context is None:
@@ -103,7 +110,7 @@ def _default_or_none(parameter: Parameter) -> Any:
 def _positional_capacity(implementation: Implementation, record: Record) -> float:
     """Return how many positional arguments the function takes, besides those that it will get by name."""
     given_by_name = {*record.params, *record.kwargs}
-    if implementation.wants_output_buffers(record):  # It wants buffers for its results, in a parameter of this name.
+    if implementation.wants_output_buffers(record):  # The function takes buffers for its results as `outputs`.
         given_by_name.add("outputs")
     kinds = [parameter.kind for name, parameter in implementation.parameters.items() if name not in given_by_name]
     if Parameter.VAR_POSITIONAL in kinds:

@@ -1,14 +1,12 @@
 """Calling a function on a flat case.
 
-A flat case, such as one from a prototxt file, only lists inputs, outputs and params. It was never a call of a Python
-function. So it does not say where the params go, or whether an output is returned, written to a buffer or left in an
-input. The function's signature and behaviour have to tell.
+A *flat* case, such as one from a prototxt file, only lists inputs, outputs and params. It was not recorded from a call
+of a Python function. So it does not say where the params go, or whether an output is returned, written to a buffer or
+left in an input. That is inferred from the function's parameters, and from what the function does.
 
-A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`. `build` makes the real value from a
-node. A `Record` is the content of a case: its `args` are the inputs, and its `params` are named settings, such as
-`axis`.
-
-A record's `outcome` has the expected result. `MistypedName` is the error for a name that looks like a slip.
+A `Record` is the content of a case. Its `args` are the inputs, its `params` are named settings such as `axis`, and its
+`outcome` has the expected result. A *node* is a value as the case file has it, in JSON, such as `{"tensor": "x"}`.
+`build` makes the real value from a node.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,7 +25,10 @@ Parameters: TypeAlias = Mapping[str, Parameter]
 
 
 def outputs_taken_as_buffers(record: Record, parameters: Parameters) -> list[str]:
-    """Return the outputs for which the function has a required parameter of the same name, which no input needs."""
+    """Return the outputs for which the function has a required parameter of the same name.
+
+    Return none if too few parameters would then be left for the inputs.
+    """
     if not record.flat:
         return []
     outputs = [name for name in _output_names(record) if name in parameters and _is_required(parameters[name])]
@@ -67,7 +68,7 @@ def bind_flat_case(
 def _check_for_misspelt_params(record: Record, parameters: Parameters, unfilled: set[str]) -> None:
     """Raise `MistypedName` if a param looks like a misspelling of a parameter that got no value.
 
-    A param that the function does not name is dropped, so the case would silently run on a default.
+    A param that the function does not name is dropped, so the function would silently use its default value.
     """
     for name in record.params:
         if name not in parameters and (intended := intended_name(name, sorted(unfilled))):
@@ -75,7 +76,7 @@ def _check_for_misspelt_params(record: Record, parameters: Parameters, unfilled:
 
 
 def _without_surplus_absent_inputs(inputs: list[JsonNode], parameter_count: int) -> list[JsonNode]:
-    """Drop absent inputs, from the last one back, until the rest fit. An absent input is None."""
+    """Drop inputs that are None, starting from the last, until there are no more inputs than parameters."""
     remaining = list(inputs)
     for position in reversed(range(len(inputs))):
         if len(remaining) > parameter_count and inputs[position] is None:

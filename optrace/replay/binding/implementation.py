@@ -1,9 +1,8 @@
 """A function that implements an op, and what can be learnt about it without calling it.
 
-A `Record` is the content of a case. Raising `Unsupported` declines a case.
-
-A record's `source` is the recorded function, as `module:function`, and its `names` are those of its positional
-arguments. Its `params` are named values, such as defaults, that are passed only to a function that names them.
+A `Record` is the content of a case. Its `source` is the recorded function, as `module:function`, and its `names` are
+those of the positional arguments. Its `params` are named values, such as defaults, that are passed only to a function
+that has a parameter of that name. An *adapter* is optrace's interface to one framework.
 """
 
 import inspect
@@ -25,16 +24,16 @@ from optrace.runtime.names import qualified_name
 
 
 class MistypedName(Unsupported):
-    """The error for a name that is slightly wrong, so that something other than what the user meant would be judged."""
+    """The error for a name that looks like a typing mistake. Going on would judge something the user did not mean."""
 
 
 class Implementation:
     """A kernel or a reference.
 
-    `modules` are the user's modules in which the classes of arguments are looked for. `claim` holds the arguments of
-    the function's `@optrace.implements`, if it has one. `import_scope` holds the `sys.path` and the packages that its
-    module must see. A built-in implementation is a framework's own op, such as ATen's. `note_on_pass` is a remark for
-    the user, which is added to the verdict if it passes.
+    `modules_with_classes` are the user's modules in which the classes of arguments are looked for. `claim` holds the
+    arguments of the function's `@optrace.implements`, if it has that decorator. `import_scope` holds the `sys.path` and
+    the packages that the function's module must see. A built-in implementation is a framework's own op, such as ATen's.
+    `note_on_pass` is a remark for the user, which is added to the verdict if it passes.
     """
 
     def __init__(
@@ -47,15 +46,15 @@ class Implementation:
         note_on_pass: str = "",
     ) -> None:
         # A kernel such as Triton's is launched, not called. For such a kernel, this is the adapter that can launch it.
-        kernels = adapters.kernels_of(function)
-        self.function: Function = kernels.launcher(function) if kernels else function
-        # `module:function`
-        self.qualified_name = qualified_name(kernels.function_of(function) if kernels else function)
-        self.takes_all_params = kernels is not None  # A launched kernel's options are not in any signature.
+        kernel_adapter = adapters.kernels_of(function)
+        self.function: Function = kernel_adapter.launcher(function) if kernel_adapter else function
+        # The name has the form `module:function`.
+        self.qualified_name = qualified_name(kernel_adapter.function_of(function) if kernel_adapter else function)
+        self.takes_all_params = kernel_adapter is not None  # A launched kernel has options besides its parameters.
         self.modules_with_classes = modules_with_classes
-        self.wanted_framework = claim.framework if claim else None  # in which the function asks for its tensors
+        self.wanted_framework = claim.framework if claim else None  # the framework whose tensors it asks for
         self.criteria = claim.criteria if claim else {}  # the thresholds for its errors
-        self._clobbers = claim.clobbers if claim else ()  # the arguments that it may overwrite
+        self._overwritable_names = claim.clobbers if claim else ()
         self.import_scope = import_scope
         self.is_builtin = is_builtin
         self.note_on_pass = note_on_pass
@@ -76,7 +75,10 @@ class Implementation:
         return _framework_among(used) or _framework_among(module_globals.values()) or "numpy"
 
     def enter_import_scope(self, with_working_folder: bool = False) -> None:
-        """Make imports resolve as the function's module expects, and perhaps go to the folder that it chose."""
+        """Make imports resolve as the function's module expects.
+
+        With `with_working_folder`, also change to the working folder that the module set while it was imported.
+        """
         if self.import_scope is None:
             return
         self.import_scope.enter()
@@ -94,16 +96,15 @@ class Implementation:
         return True
 
     def is_recorded_function_of(self, record: Record) -> bool:
-        """Return whether this is the function whose call the case has. The package of its module is ignored.
+        """Return whether this is the function that was recorded in the case. The package of its module is ignored.
 
-        All lambdas of one scope have the same name, and so have all closures from one factory. Such a function counts
+        All lambdas of one scope have the same name, and so do all closures from one factory. Such a function counts
         only if it is also decorated as the case's op, or if one of its modules has it under the op's name.
         """
-        if self.qualified_name != record.source and _without_package(self.qualified_name) != _without_package(
-            record.source
-        ):
+        name = self.qualified_name
+        if name != record.source and _without_package(name) != _without_package(record.source):
             return False
-        if not self._may_have_namesakes:
+        if not self._may_share_its_name:
             return True
         decorated_op = getattr(self.function, "__optrace_op__", None)  # `@optrace.op` sets this attribute.
         if decorated_op is not None:
@@ -113,8 +114,8 @@ class Implementation:
         )
 
     @cached_property
-    def _may_have_namesakes(self) -> bool:
-        """Whether the function is a lambda, or a closure that is no method."""
+    def _may_share_its_name(self) -> bool:
+        """Whether other functions may have the same name: this is a lambda, or a closure that is not a method."""
         function = inspect.unwrap(self.function)
         if not isinstance(function, FunctionType):
             return False
@@ -122,27 +123,28 @@ class Implementation:
         return function.__name__ == "<lambda>" or (is_local and function.__closure__ is not None)
 
     def overwritable_inputs(self, record: Record) -> set[str]:
-        """Return the names of the input tensors that the function may overwrite, as its `clobbers=` declares.
+        """Return the names of the input tensors that the function may overwrite, to use them as workspace.
 
-        `clobbers` may use the names in the case, or the names of the function's own parameters.
+        They are declared by `@optrace.implements(clobbers=...)`, which may use the names in the case, or the names of
+        the function's own parameters.
         """
-        if not self._clobbers:
+        if not self._overwritable_names:
             return set()
         arguments = dict(record.named_arguments) | dict(zip(self.parameters, record.args, strict=False))
-        clobbered = set()
-        for name in self._clobbers:
+        overwritable = set()
+        for name in self._overwritable_names:
             if name in arguments:
-                clobbered.update(find_tagged(arguments[name], "tensor"))  # the names of all tensors in the argument
+                overwritable.update(find_tagged(arguments[name], "tensor"))  # the names of all tensors in the argument
             elif name in record.tensors:
-                clobbered.add(name)
+                overwritable.add(name)
             elif name not in self.parameters:  # An optional parameter may have got no argument in this call.
                 raise MistypedName(f"clobbers names {name!r}, which is no argument{did_you_mean(name, arguments)}")
-        return clobbered
+        return overwritable
 
     def wants_output_buffers(self, record: Record) -> bool:
         """Return whether the function wants buffers for its results, in a parameter called `outputs`.
 
-        It does not if the case has a value of that name itself.
+        The answer is False if the case itself has an argument or a param called `outputs`.
         """
         return "outputs" in self.parameters and "outputs" not in (*record.names, *record.kwargs, *record.params)
 

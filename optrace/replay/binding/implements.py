@@ -18,29 +18,29 @@ class Claim(NamedTuple):
     function: Any
     ops: OpMask  # a parsed list of op names and wildcard patterns; `op in ops` tells whether it covers an op
     dtypes: frozenset[str] | None  # None stands for all dtypes.
-    framework: str | None  # in which the function wants its tensors
+    framework: str | None  # the framework whose tensors the function wants
     clobbers: tuple[str, ...]  # the inputs that the function may overwrite or return
     criteria: Criteria  # the thresholds for errors
-    module_globals: dict[str, Any]  # of the module that made the claim, which need not keep a name for the function
+    # The globals of the module that used the decorator. They identify it even if it keeps no name for the function.
+    module_globals: dict[str, Any]
 
     def covers_dtypes(self, input_dtypes: Sequence[str]) -> bool:
-        """Return whether the claim takes a call whose inputs have these dtypes, in this order.
+        """Return whether the claim covers a call whose inputs have these dtypes, in this order.
 
         A claim that lists floats is matched against the first float input, so indices that come first do not matter.
         A claim that lists integers is matched against the first input that is not a float.
         """
         if self.dtypes is None or not input_dtypes:
             return True
-        listed_kinds = {
-            DTYPES[name].is_float_or_complex for name in self.dtypes
-        }  # True for float or complex, False for others
+        # This set has True if the claim lists a float or complex dtype, and False if it lists any other dtype.
+        listed_kinds = {DTYPES[name].is_float_or_complex for name in self.dtypes}
         for name in input_dtypes:
             if DTYPES[name].is_float_or_complex in listed_kinds:
                 return name in self.dtypes
         return False
 
 
-claims: list[Claim] = []  # all that were made in this process
+claims: list[Claim] = []  # all the claims that were made in this process
 
 
 def implements(

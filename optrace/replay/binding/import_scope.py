@@ -22,41 +22,46 @@ _Location: TypeAlias = str | None
 
 
 class _ProcessImports:
-    """What this process has imported since its first scope began. Earlier packages are never swapped."""
+    """What this process has imported since its first scope began. Packages from before that are never swapped."""
 
     def __init__(self) -> None:
         self.current_scope: ImportScope | None = None
         self.original_path: list[str] = []
-        self.loaded: dict[str, _Location] = {}  # the version of each package that `sys.modules` has, or will get
-        self._earlier_packages: set[str] = set()
-        self._set_aside: dict[tuple[str, _Location], dict[str, ModuleType]] = {}
+        # For each package, the version that is in `sys.modules`, or that the next import will put there.
+        self.active_locations: dict[str, _Location] = {}
+        self._packages_from_before_scopes: set[str] = set()
+        self._swapped_out_modules: dict[tuple[str, _Location], dict[str, ModuleType]] = {}
         self._module_count = 0  # the length of `sys.modules` when it was last searched
 
     def begin(self) -> None:
         self.original_path = list(sys.path)
-        self._earlier_packages = {*sys.modules, *sys.stdlib_module_names}
+        self._packages_from_before_scopes = {*sys.modules, *sys.stdlib_module_names}
 
     def find_new_packages(self) -> dict[str, _Location]:
         """Return the packages that were first loaded since the last call."""
         if len(sys.modules) == self._module_count:
             return {}
         self._module_count = len(sys.modules)
-        names = [name for name in list(sys.modules) if "." not in name and name not in self._earlier_packages]
-        new = {name: _location_of_loaded(name) for name in names if name not in self.loaded}
-        self.loaded |= new
+        names = [
+            name for name in list(sys.modules) if "." not in name and name not in self._packages_from_before_scopes
+        ]
+        new = {name: _location_of_loaded(name) for name in names if name not in self.active_locations}
+        self.active_locations |= new
         return new
 
     def swap(self, package: str, wanted: _Location) -> None:
-        """Set the package and its submodules aside, and bring back the wanted version if that was loaded before."""
+        """Take the package and its submodules out of `sys.modules`. Put in the wanted version, if it was loaded."""
         names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
-        self._set_aside[package, self.loaded[package]] = {name: sys.modules.pop(name) for name in names}
-        sys.modules.update(self._set_aside.pop((package, wanted), {}))
-        self.loaded[package] = wanted
+        self._swapped_out_modules[package, self.active_locations[package]] = {
+            name: sys.modules.pop(name) for name in names
+        }
+        sys.modules.update(self._swapped_out_modules.pop((package, wanted), {}))
+        self.active_locations[package] = wanted
         self._module_count = len(sys.modules)
 
 
-_process = _ProcessImports()
-# Entering a scope changes `sys.path` and `sys.modules` for all threads. While one holds this lock, no other enters one.
+process_imports = _ProcessImports()
+# Entering a scope changes `sys.path` and `sys.modules` for all threads. So only the holder of this lock may do it.
 scope_lock = threading.RLock()
 
 
@@ -64,28 +69,29 @@ class ImportScope:
     """The search path, the packages and the working folder of one module that the user named."""
 
     def __init__(self, folders: list[str]) -> None:
-        if _process.current_scope is None:
-            _process.begin()
-        self._path = [*folders, *_process.original_path]
-        self._locations: dict[str, _Location] = {}  # where this scope finds each package that a scope has loaded
+        if process_imports.current_scope is None:
+            process_imports.begin()
+        self._path = [*folders, *process_imports.original_path]
+        self._locations: dict[str, _Location] = {}  # where this scope finds each package that any scope loaded
         self._registered_types: list[type] = []
         self.working_folder: str | None = None  # set if the module changed the working folder while it loaded
 
     def enter(self) -> None:
         """Make imports resolve as this scope's module expects, until another scope is entered."""
         with scope_lock:
-            if _process.current_scope is not self:
-                self._replace(_process.current_scope)
+            if process_imports.current_scope is not self:
+                self._take_over_from(process_imports.current_scope)
 
-    def _replace(self, previous: "ImportScope | None") -> None:
+    def _take_over_from(self, previous: "ImportScope | None") -> None:
+        """Save the state of the previous scope, and install this scope's `sys.path` and packages."""
         if previous is not None:
-            previous._locations |= _process.find_new_packages()
+            previous._locations |= process_imports.find_new_packages()
             previous._path = list(sys.path)
-        _process.current_scope = self
+        process_imports.current_scope = self
         sys.path[:] = self._path
         self._swap_packages()
-        # `registered_types` has the classes given to `optrace.register_type`. Of two with one name, the later is used,
-        # so this scope's own are moved to the end.
+        # `registered_types` has the classes given to `optrace.register_type`. If two share a name, the later is used,
+        # so the classes that this scope's module registered are moved to the end.
         for cls in self._registered_types:
             registered_types[cls] = registered_types.pop(cls)
 
@@ -93,12 +99,12 @@ class ImportScope:
     def loading(self, on_progress: Callable[[], None]) -> Iterator[None]:
         """Enter the scope while its module is imported. `on_progress` is called whenever another module has loaded."""
         self.enter()
-        packages_of_other_scopes = list(_process.loaded)
+        packages_of_other_scopes = list(process_imports.active_locations)
         registered_before, folder_before = set(registered_types), os.getcwd()
         real_import = builtins.__import__
 
         def watched_import(*args: Any, **kwargs: Any) -> ModuleType:
-            if _process.current_scope is self and sys.path != self._path:
+            if process_imports.current_scope is self and sys.path != self._path:
                 self._follow_new_path(packages_of_other_scopes)
             module_count = len(sys.modules)
             module = real_import(*args, **kwargs)
@@ -119,21 +125,21 @@ class ImportScope:
     def _follow_new_path(self, packages_of_other_scopes: list[str]) -> None:
         """Look up the other scopes' packages again, because the module has changed `sys.path`."""
         self._path = list(sys.path)
-        self._locations |= _process.find_new_packages()
+        self._locations |= process_imports.find_new_packages()
         for package in packages_of_other_scopes:
             self._locations.pop(package, None)
         self._swap_packages()
 
     def _swap_packages(self) -> None:
-        """Replace each loaded package that this scope finds elsewhere."""
-        if len(self._locations) < len(_process.loaded):
-            for package in _process.loaded.keys() - self._locations.keys():
-                self._locations[package] = _find_location(package) or _process.loaded[package]
-        if self._locations == _process.loaded:
+        """Replace each loaded package for which this scope's `sys.path` finds another file."""
+        if len(self._locations) < len(process_imports.active_locations):
+            for package in process_imports.active_locations.keys() - self._locations.keys():
+                self._locations[package] = _find_location(package) or process_imports.active_locations[package]
+        if self._locations == process_imports.active_locations:
             return
         for package, wanted in self._locations.items():
-            if wanted != _process.loaded[package]:
-                _process.swap(package, wanted)
+            if wanted != process_imports.active_locations[package]:
+                process_imports.swap(package, wanted)
 
 
 def _location_of_loaded(package: str) -> _Location:

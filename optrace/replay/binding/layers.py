@@ -4,10 +4,7 @@ A `Record` is the content of a case. A layer's case has the layer as its first a
 `module:qualname`, and with its attributes. A *framework's own* layer is one such as `torch.nn.Linear`.
 
 A module *offers* what it defines or lists in `__all__`, and not what it only imports from a library. `find_offered`
-finds only that, and `follow_path` finds any dotted name. An *unrelated namesake* has the recorded class's name, but
-needs attributes that were not recorded. `find_tagged(parts, "name")` lists the classes and functions that the
-attributes name. A case may use such a value if an adapter declares it *harmless*. `record.random` says that the call
-drew random numbers.
+finds only what is offered, whereas `follow_path` finds any dotted name.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +22,7 @@ from optrace.runtime.objects.classes import find_class, is_unrelated_namesake
 
 
 class RecordedLayer(NamedTuple):
-    """The layer whose call a case has."""
+    """The layer that was called in a case."""
 
     record: Record
     framework: str
@@ -39,20 +36,26 @@ class RecordedLayer(NamedTuple):
 
     def forward_of(self, cls: type) -> Function:
         """Return the function that runs the case on this class."""
-        return cast("LayerRunning", adapters.load(self.framework)).forward_of(cls, self.record.random)
+        drew_random_numbers = self.record.random
+        return cast("LayerRunning", adapters.load(self.framework)).forward_of(cls, drew_random_numbers)
 
     def find_forward_in(self, module: ModuleType) -> Function | None:
         """Return the `forward` of the class that the user's module offers under the layer's name, or None."""
         cls = find_offered(module, self.class_path)
+        # An unrelated namesake has the name of the recorded class, but needs attributes that were not recorded.
         if not is_layer_class(cls) or is_unrelated_namesake(cls, self.class_name, self.attributes):
             return None
         return self.forward_of(cls)
 
     def is_only_imported_by(self, module: ModuleType) -> bool:
+        """Return whether the module has a class of the layer's name, but does not offer it."""
         return is_layer_class(follow_path(module, self.class_path)) and not find_offered(module, self.class_path)
 
     def find_forward_in_used_classes(self, modules: Sequence[ModuleType]) -> Function | None:
-        """Return the `forward` of the class that would rebuild this layer inside one of the modules' own, or None."""
+        """Return the `forward` of the layer's class, which the modules may use without defining it, or None.
+
+        The class is looked up in the same way as when the layer is rebuilt as a part of a larger layer.
+        """
         adapters.load(self.framework)  # The framework's own layers are found only once it is imported.
         try:
             cls = find_class(self.class_name, modules, self.attributes)
@@ -65,14 +68,14 @@ class RecordedLayer(NamedTuple):
         if not self.class_name.startswith(f"{self.framework}."):
             return None
         adapters.load(self.framework)
-        # The layer's own hooks do not matter, since only its `forward` runs.
+        # The layer's PyTorch hooks do not matter, since only its `forward` runs.
         parts = [node for name, node in self.attributes.items() if not name.endswith("_hooks")]
-        named_values = map(find_in_imported_module, find_tagged(parts, "name"))
-        return (
-            self.find_forward_in_used_classes(())
-            if all(map(adapters.is_harmless_framework_value, named_values))
-            else None
-        )
+        # These are the classes and functions that the attributes refer to. Each must belong to the framework, and be
+        # one that the framework's adapter declares safe for a case file to use.
+        classes_and_functions = map(find_in_imported_module, find_tagged(parts, "name"))
+        if all(map(adapters.is_harmless_framework_value, classes_and_functions)):
+            return self.find_forward_in_used_classes(modules=())
+        return None
 
 
 def recorded_layer_of(record: Record) -> RecordedLayer | None:
@@ -85,7 +88,7 @@ def recorded_layer_of(record: Record) -> RecordedLayer | None:
 
 
 def forward_if_layer_class(record: Record, given: Any) -> Any:
-    """Return the function that the user gave for a case. For a layer's case, a class stands for its `forward`."""
+    """Return the `forward` of `given` if that is a layer's class and the case is a layer's. Else return `given`."""
     layer = recorded_layer_of(record)
     return layer.forward_of(given) if layer and is_layer_class(given) else given
 

@@ -5,15 +5,10 @@ of the user's modules, the search is for a claim, then for a function that `@opt
 function of that name, then for a layer's class of that name, and last for a custom op of a framework.
 
 A `Record` is the content of a case, and its `source` is the recorded function, as `module:function`. An
-`Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages.
+`Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages. A *layer* is a
+part of a model, such as an `nn.Module`, and its class's `forward` implements it.
 
-A *layer* is a part of a model, such as an `nn.Module`. A *tap* is an op that only records a value.
-
-A claim's `ops.entries` are the names and patterns that it lists. `recorded_layer_of` gives the layer of a layer's case,
-and `forward_if_layer_class` turns a layer's class into its `forward`. `find_forward_in_used_classes` finds the
-`forward` of a class that the modules use and need not define. `is_recorded_function_of` says that a function is the
-very one that was recorded. `MistypedName` is raised for a name that looks like a slip, and `Unsupported` declines a
-case.
+`MistypedName` is raised for a name that looks like a typing mistake, and `Unsupported` declines a case.
 """
 
 import os
@@ -62,7 +57,7 @@ class UserModules:
         self._cache: dict[Hashable, Implementation] = {}
 
     def find(self, case: Case) -> Implementation:
-        _check_is_a_computation(case.record)
+        _check_has_something_to_run(case.record)
         key = _search_key(case.record)
         if key not in self._cache:
             self._cache[key] = self._search(case, _input_dtypes(case.record))
@@ -73,7 +68,7 @@ class UserModules:
         return self._cache.get(_search_key(record))
 
     def _search(self, case: Case, dtypes: tuple[str, ...]) -> Implementation:
-        other_dtypes: set[str] = set()
+        dtypes_of_other_claims: set[str] = set()
         for module, scope in self._user_modules:
             scope.enter()
             module_claims = _claims_on(case.op, module)
@@ -83,31 +78,32 @@ class UserModules:
                     return Implementation(
                         forward_if_layer_class(case.record, claim.function), [module, *self._modules], claim, scope
                     )
-                other_dtypes.update(claim.dtypes or ())
+                dtypes_of_other_claims.update(claim.dtypes or ())
             if not module_claims and (implementation := self._find_without_claim(case, module, scope)):
                 return implementation
-        if other_dtypes:
-            listed = ", ".join(sorted(other_dtypes))
+        if dtypes_of_other_claims:
+            listed = ", ".join(sorted(dtypes_of_other_claims))
             raise NoImplementation(f"{case.op} is implemented for {listed}, not for {dtypes[0]}")
-        if implementation := self._find_part_of_model(case):
+        if implementation := self._find_layer_used_by_model(case):
             return implementation
         raise NoImplementation(self._explain_absence(case))
 
     def _find_without_claim(self, case: Case, module: ModuleType, scope: ImportScope) -> Implementation | None:
         function = _find_unclaimed(case.record, module)
         if function is None:
-            self._check_for_imported_function(case, module)
+            self._check_for_only_imported_function(case, module)
             return None
         implementation = Implementation(function, [module, *self._modules], import_scope=scope)
-        if implementation.is_recorded_function_of(case.record):  # A pass would then prove nothing.
+        # Replaying the very function that was recorded proves nothing. The user may have meant to claim the op.
+        if implementation.is_recorded_function_of(case.record):
             self._check_for_mistyped_claims(case)
             _check_for_claims_in_other_modules(case.op, module)
         return implementation
 
-    def _find_part_of_model(self, case: Case) -> Implementation | None:
-        """Return the class of a layer that a model's file uses and does not define, such as `torch.nn.Linear`.
+    def _find_layer_used_by_model(self, case: Case) -> Implementation | None:
+        """Return the implementation of a layer that a model's file uses and does not define, such as `torch.nn.Linear`.
 
-        A model's file is a module that defines a recorded layer. One that has claims is a file of kernels instead.
+        A model's file is a module that defines one of the recorded layers, and has no claims.
         """
         layer = recorded_layer_of(case.record)
         if layer is None:
@@ -122,8 +118,8 @@ class UserModules:
                     return Implementation(forward, modules, import_scope=scope)
         return None
 
-    def _check_for_imported_function(self, case: Case, module: ModuleType) -> None:
-        """Raise `MistypedName` if the module has a function of the op's name that a case is not allowed to run."""
+    def _check_for_only_imported_function(self, case: Case, module: ModuleType) -> None:
+        """Raise `MistypedName` if the module only imports a function of the op's name. A case may not run that."""
         for name in _function_names(case.record, module):
             function = _unwrap_method(follow_path(module, name))  # whatever the module has under this dotted name
             if _is_runnable(function) and not is_from_standard_library(function):
@@ -134,6 +130,7 @@ class UserModules:
                 )
 
     def _explain_absence(self, case: Case) -> str:
+        """Return the message for an op that no module implements. It suggests a similar name, if there is one."""
         layer = recorded_layer_of(case.record)
         for module in self._modules:
             if layer and layer.is_only_imported_by(module):
@@ -160,22 +157,25 @@ class UserModules:
 
 
 def _search_key(record: Record) -> Hashable:
-    """Return all that the search for a case's implementation depends on."""
+    """Return the cache key for a case: everything that the search for its implementation depends on."""
     layer = recorded_layer_of(record)
     return record.op, layer.class_name if layer else record.source, record.random, _input_dtypes(record)
 
 
-def _check_is_a_computation(record: Record) -> None:
-    """Raise `NoImplementation` for the case of a tap, even if a function has its name or a pattern claims it."""
+def _check_has_something_to_run(record: Record) -> None:
+    """Raise `NoImplementation` for the case of a *tap*: a call of `optrace.tap`, which only records a value.
+
+    It raises even if a function has the tap's name, or a claim's pattern matches that name.
+    """
     if is_tap(record):
         raise NoImplementation(f"{record.op} only records a value, so there is nothing to run")
 
 
 def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
     """Raise `MistypedName` if two functions claim the op by name for the same dtypes, as only one can be judged."""
-    # `by_name` is false if only a wildcard pattern of the claim matches the op.
-    by_name = [claim for claim in op_claims if claim.ops.choose(op).by_exact_name]
-    for first, second in combinations(by_name, 2):
+    # `by_exact_name` is false if only a wildcard pattern of the claim matches the op.
+    claims_by_exact_name = [claim for claim in op_claims if claim.ops.choose(op).by_exact_name]
+    for first, second in combinations(claims_by_exact_name, 2):
         is_same_claim = first.dtypes == second.dtypes and first.ops.entries == second.ops.entries
         if is_same_claim and first.function is not second.function:
             names = " and ".join(qualified_name(claim.function) for claim in (first, second))
@@ -193,9 +193,10 @@ def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
 
 
 def _ops_recorded_with(case: Case) -> set[str]:
-    """Return the case's op, and the names of the ops' folders beside its own.
+    """Return the names of all the ops that were recorded together with the case, including its own op.
 
-    An op's cases lie in one folder, whose name is the op's as `safe_name` spells it.
+    An op's cases lie in one folder, whose name is the op's name as `safe_name` spells it. The folders of the other ops
+    lie beside it.
     """
     op_folder = case.path.absolute().parent
     if op_folder.name != safe_name(case.op):
@@ -210,15 +211,16 @@ class OneFunctionForAllOps:
         self._function = function
 
     def find(self, case: Case) -> Implementation:
-        _check_is_a_computation(case.record)
+        _check_has_something_to_run(case.record)
         dtypes = _input_dtypes(case.record)
-        its_claims = [claim for claim in claims if claim.function is self._function]
-        if its_claims and not any(claim.covers_dtypes(dtypes) for claim in its_claims):
+        claims_of_function = [claim for claim in claims if claim.function is self._function]
+        if claims_of_function and not any(claim.covers_dtypes(dtypes) for claim in claims_of_function):
             raise NoImplementation(f"{case.op} is not implemented for {dtypes[0]}")
         function = forward_if_layer_class(case.record, self._function)
-        return Implementation(function, self._class_modules(), its_claims[0] if its_claims else None)
+        first_claim = claims_of_function[0] if claims_of_function else None
+        return Implementation(function, self._modules_with_classes(), first_claim)
 
-    def _class_modules(self) -> list[ModuleType]:
+    def _modules_with_classes(self) -> list[ModuleType]:
         """Return the function's module, unless it is the standard library's, whose classes a case may not name."""
         module = sys.modules.get(getattr(self._function, "__module__", None) or "")
         if module is None or module.__name__.partition(".")[0] in sys.stdlib_module_names:
@@ -236,9 +238,9 @@ def find_builtin(op: str) -> Implementation | None:
 def find_builtin_on(device: str | None, record: Record) -> Implementation | None:
     """Return what `find_builtin` does, fitted to this device. Raises `Unsupported` too if the device lacks the op.
 
-    Fitting may mean that other ops compute the result, and the implementation's `note` then says so.
+    Fitting may mean that other ops compute the result. The implementation's `note_on_pass` then says so.
     """
-    _check_is_a_computation(record)
+    _check_has_something_to_run(record)
     if layer := recorded_layer_of(record):
         forward = layer.find_forward_in_framework()
         return Implementation(forward, is_builtin=True) if forward else None
@@ -308,7 +310,7 @@ def _find_by_function_name(record: Record, module: ModuleType) -> Any:
 
 
 def _function_names(record: Record, module: ModuleType) -> list[str]:
-    """Return the op's name, and the function's own part of it: `convolve` for `scipy.signal.convolve`."""
+    """Return the names to look for: the op's name, and its end, such as `convolve` for `scipy.signal.convolve`."""
     names = [record.op, record.op.removeprefix(f"{module.__name__}.")]
     recorded_function = record.source.partition(":")[2]
     if f".{recorded_function}." in f"{record.op}.":

@@ -1,7 +1,6 @@
-"""Importing the modules that the user names with `--impl` and `--ref`.
+"""Importing the modules that the user names with `--impl` (kernels) and `--ref` (references).
 
-A `StageMonitor` tells the parent process which `ProcessStage` of its work a worker is in, such as importing or
-preparing a case.
+The import may run in a worker process. A `StageMonitor` tells the parent process what the worker is doing.
 """
 
 import importlib
@@ -22,7 +21,7 @@ from optrace.runtime import adapters, stack
 
 
 class UserModule(NamedTuple):
-    """A module of the user's, and its own `sys.path` and packages: enter `scope` before the module's code runs."""
+    """A module of the user's. `scope` has the module's own `sys.path` and packages: enter it before its code runs."""
 
     module: ModuleType
     scope: ImportScope
@@ -77,7 +76,8 @@ def _import_in_new_scope(name: str, monitor: StageMonitor) -> UserModule:
 
 def _registered_ops() -> dict[str, object]:
     """Return the custom ops that frameworks know. Such an op is global: a process can have only one version of it."""
-    imported_adapters = adapters.op_semantics()  # of those frameworks that can list their custom ops
+    # An adapter is optrace's interface to one framework. These are the imported ones that can list their custom ops.
+    imported_adapters = adapters.op_semantics()
     return {op: definition for adapter in imported_adapters for op, definition in adapter.custom_ops().items()}
 
 
@@ -89,7 +89,7 @@ def _packages_around(file: Path) -> list[Path]:
 def _folders_to_search(file: Path) -> list[str]:
     """Return the folders to put first in `sys.path`: the file's own, and the one that holds its top package.
 
-    So a file in a package imports that very package, and not another checkout or an installed version of it.
+    With these, a file in a package imports its own package, and not another checkout or an installed version of it.
     """
     packages = _packages_around(file)
     return [str(file.parent), str(packages[0].parent)] if packages else [str(file.parent)]

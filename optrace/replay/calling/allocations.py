@@ -1,4 +1,4 @@
-"""Poisoning the memory that a kernel allocates itself: making that memory start as NaN.
+"""Making the memory that a kernel allocates itself start as NaN. This is called *poisoning* the memory.
 
 Freed memory may still hold the right answer of an earlier call. A kernel that leaves part of its result unwritten would
 then pass by luck.
@@ -32,8 +32,8 @@ _NAN_BYTES = np.full(_LARGEST_CACHED_BLOCK + _PADDING_OF_ALIGNED_BLOCK, _NAN_BYT
 def poisoned_allocations(devices: list[DeviceInUse], sizes: list[int]) -> AbstractContextManager[None]:
     """Return a context manager that fills new memory with NaN, on the host and on these devices.
 
-    `devices` are the accelerators that the call uses, each with its framework. `sizes` are the bytes of the expected
-    results.
+    `devices` are the accelerators that the call uses, each with its framework. `sizes` are the sizes of the expected
+    results, in bytes.
     """
     return _poisoned_on_devices_too(devices, sizes) if devices else _PoisonedHost(sizes)
 
@@ -66,7 +66,8 @@ def _fill_cached_blocks(size: int) -> None:
 def _sort_freed_blocks() -> None:
     """Make glibc sort its recently freed blocks by size, which it does on any request too large for its caches.
 
-    It fills a sorted block when it hands it out. An unsorted one can pass through a cache, and keep its old values.
+    glibc fills a sorted block when it hands that block out. An unsorted block can pass through a cache, and so keep its
+    old values.
     """
     bytearray(4 * _LARGEST_CACHED_BLOCK)
 
@@ -75,19 +76,18 @@ def _sort_freed_blocks() -> None:
 def _poisoned_on_devices_too(devices: list[DeviceInUse], sizes: list[int]) -> Iterator[None]:
     with ExitStack() as poisoning:
         for device in devices:
-            _fill_first_blocks(device, sizes)
-            if adapter := adapters.adapter_with_devices(
-                device.framework
-            ):  # Only some adapters can fill a device's new tensors.
+            _fill_blocks_that_are_reused_first(device, sizes)
+            # An adapter is optrace's interface to one framework. Only some adapters can fill a device's new tensors.
+            if adapter := adapters.adapter_with_devices(device.framework):
                 poisoning.enter_context(adapter.filling_allocations(device.name, _NAN_BYTE))
         poisoning.enter_context(_PoisonedHost(sizes))
         yield
 
 
-def _fill_first_blocks(device: DeviceInUse, sizes: list[int]) -> None:
+def _fill_blocks_that_are_reused_first(device: DeviceInUse, sizes: list[int]) -> None:
     """Allocate and free a block of NaN of each size. A device's allocator reuses first what was freed last.
 
-    This is for the results that a framework's own ops and its compiler allocate where its adapter cannot see it.
+    This covers the results that a framework's own ops and its compiler allocate, since the adapter cannot fill those.
     """
     adapter = adapters.load(device.framework)
     # `upload` copies bytes to the device. `False` says that no other framework shares them.

@@ -1,12 +1,12 @@
 """The memory behind a call's tensors, and what the call did to that memory.
 
+A `Tensor` describes a tensor, and a *live* tensor is the framework's own object. A tensor's role says how the op uses
+it: `in` is only read, `out` only written, `inout` both, and `scratch` is workspace. The tensors of one storage are laid
+out in a `HostBlock` of host memory, which the framework's *adapter* then uploads to the device.
+
 A *guard* is a known bit pattern around the tensors and between their elements. If it has changed after the call, the
-call wrote outside its tensors, which is an *overrun*. A tensor's role says how the op uses it: `in` is only read, `out`
-only written, `inout` both, and `scratch` is workspace.
-A `Tensor` describes a tensor, and a *live* tensor is the framework's own object. A `HostBlock` is the host memory from
-which the tensors of one storage are built. An `ObservedValue` is one value that a call gave, with its description
-(`tensor`) and its values (`array`). A *pool* is a tensor of which a call touches only some rows. Its other rows have a
-known value, the *filler*, and only the touched ones are read.
+call wrote out of bounds. A *pool* is a tensor of which a call touches only some rows. Its other rows have a known
+value, the *filler*, and a write to one of those rows is a *stray write*.
 """
 
 from collections.abc import Callable
@@ -41,14 +41,14 @@ class GuardedBuffer:
     def __init__(
         self, tensors: dict[str, Tensor], initial_values: Callable[[str], Array], number: int, poisons_pools: bool
     ) -> None:
-        self._first = next(iter(tensors.values()))
+        self._first_tensor = next(iter(tensors.values()))
         self._pools = tensors_with_touched_rows(tensors)
         filler = filler_for(next(iter(self._pools.values())), poisons_pools) if self._pools else None
         self._block = block = HostBlock(tensors, GUARD_BYTES, filler)
         self._guard = Guard(block, number)
         self._fill(initial_values)
         self._storage, self.live_tensors = upload_block(block)
-        self._initial_locations = self._locations()
+        self._initial_layouts_and_addresses = self._layouts_and_addresses()
 
     def _fill(self, values: Callable[[str], Array]) -> None:
         """Write the tensors' values into the host's memory, and remember them so that a change can be seen."""
@@ -64,8 +64,13 @@ class GuardedBuffer:
         """Write other values into the same live tensors. Return False, and change nothing, if that cannot be done."""
         if self._pools:  # Overwriting a whole pool would take far longer than building a new one.
             return False
-        overwrite = getattr(adapters.load(self._first.framework), "overwrite", None)  # Immutable tensors have none.
-        if overwrite is None or not self._has_one_upload() or self._locations() != self._initial_locations:
+        # An adapter for immutable tensors has no `overwrite`.
+        overwrite = getattr(adapters.load(self._first_tensor.framework), "overwrite", None)
+        if (
+            overwrite is None
+            or not self._has_one_framework_and_device()
+            or self._layouts_and_addresses() != self._initial_layouts_and_addresses
+        ):
             return False
         self._fill(values)
         overwrite(self._storage, self._block.memory, list(self.live_tensors.values()))
@@ -73,17 +78,21 @@ class GuardedBuffer:
 
     def is_surely_untouched(self) -> bool:
         """Return True if a quick check shows that the call changed nothing here. False means that it may have."""
-        _, first_address = self._initial_locations[0]
-        if self._initial_bytes is None or not first_address or self._locations() != self._initial_locations:
+        _, first_address = self._initial_layouts_and_addresses[0]
+        if (
+            self._initial_bytes is None
+            or not first_address
+            or self._layouts_and_addresses() != self._initial_layouts_and_addresses
+        ):
             return False
         memory = self._borrow_or_read(len(self._initial_bytes))
         return memory is not None and memory.tobytes() == self._initial_bytes
 
     def tensor_at(self, device: str, address: int) -> str | None:
-        """Return the name of a tensor that was built around this address, if there is one."""
+        """Return the name of the tensor whose memory included this address before the call, if there is one."""
         for position, (name, tensor) in enumerate(self._block.tensors.items()):
-            _, start = self._initial_locations[position]
-            # `extent` is the range of bytes that the tensor covers, counted from its first element.
+            _, start = self._initial_layouts_and_addresses[position]
+            # This is the range of bytes that the tensor covers, counted from its first element.
             low, high = tensor.relative_byte_range
             if start and low <= address - start < high and tensor.device.partition(":")[0] == device.partition(":")[0]:
                 return name
@@ -91,7 +100,7 @@ class GuardedBuffer:
 
     def built_pools(self) -> list[BuiltPool]:
         """Return each pool that lies in this storage, with its address."""
-        located = zip(self._block.tensors.items(), self._initial_locations, strict=True)
+        located = zip(self._block.tensors.items(), self._initial_layouts_and_addresses, strict=True)
         return [BuiltPool(tensor, address) for (name, tensor), (_, address) in located if name in self._pools]
 
     def written_tensors(self) -> dict[str, ObservedValue]:
@@ -146,14 +155,15 @@ class GuardedBuffer:
 
     def _has_changed(self, name: str, values: Array, description: Tensor) -> bool:
         before = self._initial_digests.get(name) or self._digest_in(self._initial_bytes, name)
-        # Any lazy conjugation or negation is undone, so that raw bytes are compared with raw bytes.
+        # PyTorch can flag a view as conjugated or negated without changing its memory. Applying the flags a second time
+        # undoes them, so that raw bytes are compared with raw bytes.
         after = digest(pack_elements(apply_conj_and_neg_flags(values, description), self._block.tensors[name]))
         return after != before
 
     def _digest_in(self, memory: Any, name: str) -> str:
         return digest(pack_elements(self._block.read(name, memory), self._block.tensors[name]))
 
-    def _locations(self) -> list[tuple[Any, int]]:
+    def _layouts_and_addresses(self) -> list[tuple[Any, int]]:
         """Return a summary of each tensor's layout, and its address. They change if the call reshapes or moves it."""
         locations = []
         for name, tensor in self._block.tensors.items():
@@ -162,20 +172,20 @@ class GuardedBuffer:
             )
         return locations
 
-    def _has_one_upload(self) -> bool:
+    def _has_one_framework_and_device(self) -> bool:
         """Return whether all the tensors belong to one framework and one device."""
         tensors = self._block.tensors
         return len(tensors) == 1 or len({(tensor.framework, tensor.device) for tensor in tensors.values()}) == 1
 
     def _borrow_or_read(self, size: int) -> memoryview | Array | None:
         """Return the storage's bytes: as a view if the adapter can lend one, and else by reading them."""
-        lender = adapters.adapter_with_raw_bytes(self._first.framework)
-        is_lendable = self._first.device == "cpu" and self._has_one_upload()
+        lender = adapters.adapter_with_raw_bytes(self._first_tensor.framework)
+        is_lendable = self._first_tensor.device == "cpu" and self._has_one_framework_and_device()
         return lender.borrow(self._storage, size) if lender and is_lendable else self._read_storage()
 
     def _read_storage(self) -> Array | None:
         adapter = adapters.adapter_of(type(self._storage))
         try:
             return adapter.read(self._storage) if adapter else None
-        except Unsupported:  # The call has freed it.
+        except Unsupported:  # The call has freed the storage.
             return None

@@ -2,7 +2,7 @@
 
 A *fault* is an error such as an illegal memory access on a GPU. It is reported only when the host next waits for the
 device, and after it nothing runs on that device until the process ends. So it counts as a crash, and not as an
-exception. The *monitor* is how a worker process reports to its parent.
+exception. An *adapter* is optrace's interface to one framework.
 """
 
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from optrace.runtime import adapters
 
 
 class DeviceFault(OptraceError):
-    """The error for a fault in the caller's own process. A worker process ends instead."""
+    """The error for a device fault while kernels run in the user's own process. A worker process just exits."""
 
 
 class DeviceInUse(NamedTuple):
@@ -30,7 +30,8 @@ class DeviceInUse(NamedTuple):
     def wait(self) -> None:
         """Wait for all the work that is queued on the device. This raises if the device cannot be used."""
         adapter = adapters.load(self.framework)
-        # `sync` waits for a tensor's device, so one byte is copied there to have a tensor.
+        # `sync` waits for the device of a tensor, so a tensor of one byte is made there. `False` says that no other
+        # framework shares that byte.
         adapter.sync(adapter.upload(np.zeros(1, np.uint8), self.name, False))
 
 
@@ -45,14 +46,17 @@ def accelerators_of(tensors: Iterable[Tensor]) -> list[DeviceInUse]:
 
 def using_first_device(devices: list[DeviceInUse]) -> AbstractContextManager[object]:
     """Return a context manager within which the first of the devices is its framework's current one."""
-    # `accelerated` returns the framework's adapter, or None if the framework has no notion of a current device.
+    # The adapter is None if the framework has no notion of a current device.
     if devices and (adapter := adapters.adapter_with_devices(devices[0].framework)):
         return adapter.using_device(devices[0].name)
     return nullcontext()
 
 
 def check_for_faults(devices: list[DeviceInUse], monitor: StageMonitor) -> None:
-    """Report a fault if one of the devices does not work. With no devices, check those that this process has used."""
+    """Raise `DeviceFault` if one of the devices does not work. With no devices, check all that this process has used.
+
+    The fault is first reported to `monitor`. In a worker process, that ends the process.
+    """
     for device in devices or _started_devices():
         try:
             device.wait()

@@ -15,7 +15,11 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class FunctionRaised(OptraceError):
-    """The error for an exception in the user's function. `class_and_line` is that exception's class and line."""
+    """The error for an exception in the user's function.
+
+    `class_and_line` names that exception's class, and the line of the user's code that led to it. `suffix` is appended
+    to the message.
+    """
 
     def __init__(self, error: BaseException, suffix: str = "") -> None:
         frame = _users_frame(error)
@@ -23,6 +27,7 @@ class FunctionRaised(OptraceError):
         message = _message_of(error)
         if error.__cause__ is not None and str(error.__cause__) not in message:
             message += f"; caused by {_message_of(error.__cause__)}"
+        # The message also says if the cause is a file of the user's that has the name of an installed package.
         super().__init__(_shorten(message) + line + suffix + explain_hidden_package(error))
         self.class_and_line = type(error).__qualname__ + line
 
@@ -40,7 +45,7 @@ def _shorten(message: str) -> str:
 
 
 def _users_frame(error: BaseException) -> FrameSummary | None:
-    """Return the innermost frame outside any library. If the kernel is itself installed, return one in its file."""
+    """Return the innermost frame outside any library. If all are in libraries, return the last in the kernel's file."""
     frames = [frame for frame in extract_tb(error.__traceback__) if not _is_in_optrace(frame)]
     users_frames = [frame for frame in frames if not _is_in_a_library(frame)]
     if not users_frames:

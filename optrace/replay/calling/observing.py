@@ -1,11 +1,12 @@
-"""Turning live values, and the outcome that a case has recorded, into outputs that can be judged.
+"""Turning live values, and the outcome that a case has recorded, into values that can be judged.
 
 A *live* value is a real Python object. A *node* is a value as the case file has it, in JSON, and its *tag* tells its
 kind, as in `{"tensor": "x"}`. The *leaves* of a result are the values in it that are not containers, and each has a
 path such as `result[0]`.
-An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`). An
-`ObservedCall` holds all the outputs of one call. If a call touches only some rows of a tensor, its *named* rows, then
-the description has the full shape, and the values are just those rows.
+
+An `ObservedValue` is one value that a call gave, with its `description` (a `Tensor`) and its values (`array`). An
+`ObservedCall` holds all such values of one call. If a call touches only some `Rows` of a tensor, the description has
+the full shape, and the array has just those rows.
 """
 
 from collections.abc import Callable, Iterable
@@ -43,22 +44,23 @@ def observe_result(
 ) -> dict[str, ObservedValue]:
     """Return the leaves of a live result, by path. `arguments` are the tensors that the call was given.
 
-    `find_rows` takes the result's live tensors by path, and returns the named rows of those that have any.
+    `find_rows` takes the result's live tensors by path, and returns the touched rows of those that are not to be read
+    whole. Unless `copy` is set, the values may share the tensors' memory.
     """
-    if find_rows is None and _is_known_tensor_class(type(result)):  # This is the usual case, and it needs no tree.
+    if find_rows is None and _is_known_tensor_class(type(result)):  # The usual result is one tensor.
         return {"result": _observe_result_tensor(result, arguments, copy, None)}
-    # This collects the result's tensors in order. `keys` gives a hashable description of the structure around them.
-    flattener = ArgumentScanner()
-    (structure,) = flattener.scan((result,))
-    rows: list[Rows | None] = [None] * len(flattener.tensors)
+    # The scanner collects the result's tensors in order, and `scan` returns a description of the structure around them.
+    scanner = ArgumentScanner()
+    (structure,) = scanner.scan((result,))
+    rows: list[Rows | None] = [None] * len(scanner.tensors)
     if find_rows is not None:
         paths: list[str] = []
-        to_node(structure, "result", name_tensor=paths.append)  # This reports the path of each tensor, in order.
-        rows = list(map(find_rows(dict(zip(paths, flattener.tensors, strict=True))).get, paths))
+        to_node(structure, "result", name_tensor=paths.append)  # This appends the path of each tensor, in order.
+        rows = list(map(find_rows(dict(zip(paths, scanner.tensors, strict=True))).get, paths))
     outputs = iter(
-        [_observe_result_tensor(live, arguments, copy, rows[index]) for index, live in enumerate(flattener.tensors)]
+        [_observe_result_tensor(live, arguments, copy, rows[index]) for index, live in enumerate(scanner.tensors)]
     )
-    return _observe_tree(to_node(structure), lambda _name: next(outputs))
+    return _observe_leaves(to_node(structure), lambda _name: next(outputs))
 
 
 def _is_known_tensor_class(cls: type) -> bool:
@@ -74,12 +76,12 @@ def _observe_result_tensor(live: Any, arguments: Iterable[Any], copy: bool, rows
 
 
 def observe_tensor(live: Any, copy: bool = False, rows: Rows | None = None) -> ObservedValue:
-    """Return a live tensor as an output. Unless `copy` is set, the output may share the tensor's memory.
+    """Return the description and the values of a live tensor. Unless `copy` is set, they may share its memory.
 
     With `rows`, only those rows are read.
     """
     tensor = adapters.describe(live)
-    if tensor.unsupported:
+    if tensor.unsupported:  # This names a kind of tensor that optrace cannot read, such as "sparse".
         return ObservedValue(tensor, why_no_values=f"it is {tensor.unsupported}")
     adapter = adapters.load(tensor.framework)
     if rows is not None:
@@ -96,16 +98,18 @@ def observe_recording(case: Case, with_values: bool) -> ObservedCall:
     """Return what the recorded call did. Without `with_values`, that is only the structure, dtypes and shapes."""
     record = case.record
     outcome = record.outcome or CallOutcome()
-    recorded_tensor = partial(_observe_recorded_tensor, case, record.tensors | record.outputs, with_values)
+    observe_recorded_tensor = partial(_observe_recorded_tensor, case, record.tensors | record.outputs, with_values)
     with case.errors_as_unreadable():
-        result = _observe_tree(outcome.result, recorded_tensor)
-        stored = {path: _observe_leaf(node, recorded_tensor) for path, node in outcome.stored.items()}
+        result = _observe_leaves(outcome.result, observe_recorded_tensor)
+        stored_in_arguments = {
+            path: _observe_leaf(node, observe_recorded_tensor) for path, node in outcome.stored.items()
+        }
     if not with_values:
         for output in result.values():
             if not output.why_no_values and not output.is_none:
                 output.why_no_values = _INPUTS_NOT_KEPT
-    changed = {name: recorded_tensor(name) for name in outcome.changed}
-    return ObservedCall(result, changed, stored, lists_all_changes=with_values)
+    changed = {name: observe_recorded_tensor(name) for name in outcome.changed}
+    return ObservedCall(result, changed, stored_in_arguments, lists_all_changes=with_values)
 
 
 def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values: bool, name: str) -> ObservedValue:
@@ -113,7 +117,7 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
     if with_values:
         if 0 in tensor.shape:
             return ObservedValue(tensor, np.empty(tensor.cut_to_touched_rows.shape, numpy_dtype(tensor.dtype)))
-        # `ignored` says why the recorded values are not the expected ones.
+        # If `ignored` is set, it says why the recorded values must not be used as the expected ones.
         if outcome and outcome.ignored:
             return ObservedValue(tensor, why_no_values=outcome.ignored)
         if tensor.has_values:
@@ -122,10 +126,11 @@ def _observe_recorded_tensor(case: Case, tensors: dict[str, Tensor], with_values
     return ObservedValue(tensor, why_no_values=tensor.stored_values.omitted or _INPUTS_NOT_KEPT)
 
 
-def _observe_tree(node: JsonNode, tensor_named: Callable[[str], ObservedValue]) -> dict[str, ObservedValue]:
+def _observe_leaves(node: JsonNode, tensor_named: Callable[[str], ObservedValue]) -> dict[str, ObservedValue]:
+    """Return the leaves of a result by path. `tensor_named` gives the value of the tensor that has a given name."""
     if node is None:
         return {}
-    if tag_of(node) == "tensor":  # This is the usual case, and it needs no search for leaves.
+    if tag_of(node) == "tensor":  # The usual result is one tensor, which needs no search for leaves.
         return {"result": tensor_named(node["tensor"])}
     return {path: _observe_leaf(leaf, tensor_named) for path, leaf in leaf_nodes(node, "result")}
 

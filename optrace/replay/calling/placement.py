@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from optrace.model.record import Tensor
 from optrace.replay.binding.implementation import Implementation
 
-_UNPORTABLE_TRAITS = {"big_endian", "conj", "neg"}  # The last two mark views that PyTorch conjugates or negates lazily.
+# "conj" and "neg" mark PyTorch views whose values are the conjugates or the negatives of what their memory holds.
+_UNPORTABLE_TRAITS = {"big_endian", "conj", "neg"}
 
 
 def place_for_implementation(
@@ -19,18 +20,19 @@ def place_for_implementation(
     is_host_call = all(tensor.device == "cpu" for tensor in tensors.values())
     placed = {}
     for name, tensor in tensors.items():
-        # Take the framework that the function asks for, or else the recorded one, or else a guess from its code.
+        # Take the framework that the function asks for, or else the recorded one, or else the one that its code uses.
         framework = implementation.wanted_framework or tensor.framework or implementation.likely_framework
         # In a call on an accelerator, a host tensor (a scalar, a list of lengths) has to stay on the host.
         stays_on_host = "host" in tensor.traits or (tensor.device == "cpu" and not is_host_call)
         if framework == "numpy":
-            placed[name] = _move(tensor, framework, "cpu")
+            placed[name] = _in_framework_on_device(tensor, framework, "cpu")
         else:
-            placed[name] = _move(tensor, framework, tensor.device if stays_on_host else device or tensor.device)
+            new_device = tensor.device if stays_on_host else device or tensor.device
+            placed[name] = _in_framework_on_device(tensor, framework, new_device)
     return placed
 
 
-def _move(tensor: Tensor, framework: str, device: str) -> Tensor:
+def _in_framework_on_device(tensor: Tensor, framework: str, device: str) -> Tensor:
     if framework == tensor.framework:
         return tensor if device == tensor.device else replace(tensor, device=device)
     moved = replace(tensor, framework=framework, device=device, traits=(), sharding=None)

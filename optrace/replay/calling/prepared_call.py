@@ -1,13 +1,10 @@
-"""Calling an implementation once, on newly built arguments, and observing what it does.
+"""Calling an implementation (a kernel or a reference) once, on newly built arguments, and observing what it does.
 
-An `ObservedCall` holds all that one call returned or changed. *Poison* is a known bit pattern that fills output buffers
-before the call, to show which elements were not written. *Guards* are such patterns around the tensors, which show a
-write outside them (an *overrun*).
+An `ObservedCall` holds all that one call returned or changed. A `Record` is the content of a case. *Poison* is a known
+bit pattern that fills output buffers before the call, to show which elements were not written. *Guards* are such
+patterns around the tensors, which show a write out of bounds.
 
-An implementation's *scope* is how its module expects imports to resolve, and the working folder that it chose.
-An `Implementation` is a kernel or a reference. A `StageMonitor` is told of anything that may have damaged this process.
-
-A *pool* is a tensor of which a call touches only some rows. A write to one of its other rows counts as an overrun.
+A *pool* is a tensor of which a call touches only some rows. A write to one of its other rows counts as out of bounds.
 """
 
 import os
@@ -33,7 +30,7 @@ from optrace.replay.calling.devices import DeviceInUse, accelerators_of, check_f
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.observing import observe_result, observe_tensor
 from optrace.replay.calling.placement import place_for_implementation
-from optrace.replay.calling.pools.results import PoolResults
+from optrace.replay.calling.pools.results import PoolsAmongResults
 from optrace.replay.calling.pools.rules import PoolRules
 from optrace.replay.calling.widening import values_to_build_from
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
@@ -52,8 +49,9 @@ _rows_of = attrgetter("rows")
 class PreparedCall:
     """A case's arguments, built for one call of one implementation.
 
-    `tensors` describes the tensors as they were built, and `live` has the framework's own objects. Both include any
-    output buffers that the implementation asks for. `is_reference` matters only if the case has pools.
+    `descriptions` describes the tensors as they were built, and `live_tensors` has the framework's own objects. Both
+    include any output buffers that the implementation asks for. `monitor` is told of anything that may have damaged
+    this process. `is_reference` matters only if the case has pools.
     """
 
     def __init__(
@@ -76,7 +74,7 @@ class PreparedCall:
         self._implementation = implementation
         self._monitor = monitor
         self._device = device
-        implementation.enter_import_scope()
+        implementation.enter_import_scope()  # Imports must now find the packages that the implementation's module uses.
         self._output_buffers = _output_buffers(case.record, implementation)
         self._recorded_tensors = case.record.tensors | self._output_buffers
         # Each tensor gets the framework and the device in which the implementation will take it.
@@ -109,18 +107,21 @@ class PreparedCall:
         check_buildable(self.descriptions)
         groups = storage_groups(self.descriptions)
         return [
-            GuardedBuffer(group, self._initial_memory, number, self._poisons_pools)
+            GuardedBuffer(group, self._initial_values, number, self._poisons_pools)
             for number, group in enumerate(groups)
         ]
 
-    def _initial_memory(self, name: str) -> Array:
+    def _initial_values(self, name: str) -> Array:
         tensor, recorded = self.descriptions[name], self._recorded_tensors[name]
         if tensor.role == "out":
             # `cut_to_touched_rows` is the rows of a pool that the call touches. For any other tensor it is the whole.
             return poison_for(tensor.cut_to_touched_rows)
-        memory = values_to_build_from(self._case, name)
-        # Another framework has no lazily conjugated or negated views, so it gets the values that those stand for.
-        return memory if tensor.traits == recorded.traits else apply_conj_and_neg_flags(memory, recorded)
+        initial_values = values_to_build_from(self._case, name)
+        # PyTorch can flag a view (in its `traits`) as conjugated or negated without changing its memory. Another
+        # framework has no such flags, so it gets values that are already conjugated or negated.
+        if tensor.traits != recorded.traits:
+            return apply_conj_and_neg_flags(initial_values, recorded)
+        return initial_values
 
     def _build_arguments(self, device: str | None) -> None:
         record, implementation = self._case.record, self._implementation
@@ -138,16 +139,19 @@ class PreparedCall:
         self._stored_tensors = StoredTensors(containers, arguments) if containers else None
 
     def rebuild_arguments_with(self, live: dict[str, Any]) -> None:
-        """Build `args` and `kwargs` again, around these tensors. What a call does to them is not observed."""
+        """Build `args` and `kwargs` again, with these tensors in place of those of the same names.
+
+        What a call does to the given tensors is not observed.
+        """
         self.live_tensors = self.live_tensors | live
         self._build_arguments(self._device)
 
     def try_to_overwrite_values(self, case: Case, names: Collection[str] | None = None) -> bool:
-        """Write the values of `case`, which may differ from the first case only in them, into the same live tensors.
+        """Write the values of `case` into the existing tensors. It must differ from the first case only in its values.
 
         Output buffers get poison again. With `names`, only the storages of those tensors are written. If this returns
         False, the tensors are immutable, or a call has resized or replaced one. The caller must then build a new
-        invocation.
+        `PreparedCall`.
         """
         if self._stored_tensors and self._stored_tensors.stored():
             return False
@@ -156,11 +160,14 @@ class PreparedCall:
             buffer for buffer in self._buffers if names is None or not buffer.live_tensors.keys().isdisjoint(names)
         ]
         with case.errors_as_unreadable():
-            return all(buffer.try_to_overwrite_values(self._initial_memory) for buffer in buffers)
+            return all(buffer.try_to_overwrite_values(self._initial_values) for buffer in buffers)
 
     @contextmanager
     def recorded_context(self) -> Iterator[None]:
-        """Restore the settings of the recorded call, and pause capture. An exception becomes `FunctionRaised`."""
+        """Run the `with` block under the framework settings of the recorded call, without recording any calls.
+
+        An exception in the block becomes `FunctionRaised`.
+        """
         with self._case.errors_as_unreadable():
             recorded_settings = restored_state(self._case.record, self.frameworks)
         working_folder = os.getcwd()
@@ -172,11 +179,11 @@ class PreparedCall:
             check_for_faults(self._devices, self._monitor)
             if isinstance(error, Unsupported):
                 raise
-            raise FunctionRaised(error, self._explain_wrong_signature(error)) from error
+            raise FunctionRaised(error, self._explain_wrong_arguments(error)) from error
         finally:
-            os.chdir(working_folder)  # The paths of cases and reports may be relative to it.
+            os.chdir(working_folder)  # The paths of cases and reports may be relative to this folder.
 
-    def _explain_wrong_signature(self, error: BaseException) -> str:
+    def _explain_wrong_arguments(self, error: BaseException) -> str:
         """If the arguments did not fit the function's parameters, say how the case calls it."""
         if not isinstance(error, TypeError) or self._implementation.accepts(self.args, self.kwargs):
             return ""
@@ -196,38 +203,51 @@ class PreparedCall:
                 device.wait()  # The function may have left work on other streams than the one that reads its results.
             observation = self.observe_finished_call(result, copy)
         if observation.out_of_bounds_write:
-            self._monitor.report_possible_damage()  # The stray writes may have reached beyond the guards.
+            self._monitor.report_possible_damage()  # The call may also have written beyond the guards.
         return observation
 
     def observe_finished_call(self, result: Any, copy: bool) -> ObservedCall:
         """Return what a call on these arguments did, given what it returned. `copy` is as for `call_and_observe`."""
-        was_poisoned = any(tensor.role == "out" for tensor in self.descriptions.values())
-        touched = [buffer for buffer in self._buffers if was_poisoned or not buffer.is_surely_untouched()]
-        changed = self._changed_inputs(touched, copy) if touched else {}
+        has_output_buffers = any(tensor.role == "out" for tensor in self.descriptions.values())
+        maybe_written_buffers = [
+            buffer for buffer in self._buffers if has_output_buffers or not buffer.is_surely_untouched()
+        ]
+        changed = self._changed_inputs(maybe_written_buffers, copy) if maybe_written_buffers else {}
         if result is None and self._output_buffers and "outputs" in self.kwargs:
             result = self.kwargs["outputs"]
-        # A flat case came from a format that has no signature, only lists of inputs and outputs.
+        # A flat case was not recorded from a Python call, and only lists inputs and outputs.
         if self._case.record.flat:
             result, changed = self._outputs_of_flat_case(result, changed)
         stored = self._stored_tensors.stored() if self._stored_tensors else {}
-        pool_results = self._pool_results() if self._pool_rules else None
-        leaves = observe_result(
-            result, self.live_tensors.values(), copy, pool_results.rows_of_result if pool_results else None
+        pools_among_results = self._pools_among_results() if self._pool_rules else None
+        returned_values = observe_result(
+            result,
+            self.live_tensors.values(),
+            copy,
+            pools_among_results.rows_of_result if pools_among_results else None,
         )
-        for output in leaves.values():
+        for output in returned_values.values():
             output.input_sharing_memory = self._input_aliased_by(output)
-        stored_rows = pool_results.rows_of_stored(stored) if pool_results else {}
+        stored_rows = pools_among_results.rows_of_stored_tensors(stored) if pools_among_results else {}
         stored_outputs = {path: observe_tensor(live, copy, stored_rows.get(path)) for path, live in stored.items()}
-        observation = ObservedCall(leaves, changed, stored_outputs, _first_overrun(touched), was_poisoned)
-        if self._pool_rules and pool_results:
-            stray_writes = [buffer.find_stray_write() for buffer in touched] + pool_results.stray_writes
-            self._pool_rules.review(observation, next(filter(None, stray_writes), None))
+        observation = ObservedCall(
+            returned_values,
+            changed,
+            stored_outputs,
+            _first_out_of_bounds_write(maybe_written_buffers),
+            has_output_buffers,
+        )
+        if self._pool_rules and pools_among_results:
+            stray_writes = [
+                buffer.find_stray_write() for buffer in maybe_written_buffers
+            ] + pools_among_results.stray_writes
+            self._pool_rules.report_use_of_untouched_rows(observation, next(filter(None, stray_writes), None))
         return observation
 
-    def _pool_results(self) -> PoolResults:
+    def _pools_among_results(self) -> PoolsAmongResults:
         """Return the object that recognises views and copies of the call's pools among its results."""
         pools = [pool for buffer in self._buffers for pool in buffer.built_pools()]
-        return PoolResults(self._case.record, pools, self._poisons_pools)
+        return PoolsAmongResults(self._case.record, pools, self._poisons_pools)
 
     def _input_aliased_by(self, output: ObservedValue) -> str | None:
         """Return the name of the input in whose memory this result begins, if any."""
@@ -239,8 +259,10 @@ class PreparedCall:
                 return name
         return None
 
-    def _changed_inputs(self, touched: list[GuardedBuffer], copy: bool) -> dict[str, ObservedValue]:
-        written = {name: output for buffer in touched for name, output in buffer.written_tensors().items()}
+    def _changed_inputs(self, maybe_written_buffers: list[GuardedBuffer], copy: bool) -> dict[str, ObservedValue]:
+        written = {
+            name: output for buffer in maybe_written_buffers for name, output in buffer.written_tensors().items()
+        }
         changed = {name: written[name] for name in self._case.record.tensors if name in written}
         for output in changed.values():
             if copy and output.array is not None:
@@ -281,10 +303,10 @@ def _result_names(record: Record) -> list[str]:
     return find_tagged(record.outcome.result, "tensor")
 
 
-def _first_overrun(buffers: list[GuardedBuffer]) -> str | None:
+def _first_out_of_bounds_write(buffers: list[GuardedBuffer]) -> str | None:
     for buffer in buffers:
-        if overrun := buffer.find_out_of_bounds_write():
-            return overrun
+        if message := buffer.find_out_of_bounds_write():
+            return message
     return None
 
 

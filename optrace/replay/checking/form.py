@@ -1,10 +1,11 @@
 """The checks that come before values are compared: dtypes, shapes, and whether each element was written.
 
 Each check raises `FormMismatch` if it fails. An `OutputPair` is a name, with the actual and the expected output of that
-name. Poison is the value that an output buffer is filled with before the call, so that unwritten elements can be found.
+name. *Poison* is the value that an output buffer is filled with before the call, so that unwritten elements can be
+found.
 
-An `ObservedValue` is one value that a call gave. A tensor or a number has a description (`description`) and values
-(`array`), and any other value has only `printed_form`. `declared_in_case` is the case's own description of the output.
+An `ObservedValue` is one value that a call gave. A tensor or a number has a `description` and values (`array`), and any
+other value has only `printed_form`. `declared_in_case` is the case's own description of the output.
 """
 
 import numpy as np
@@ -18,9 +19,9 @@ from optrace.replay.checking.observation import ObservedValue
 from optrace.replay.checking.poison import has_unmistakable_poison, still_poisoned
 
 
-def check_dtype(match: OutputPair, coarsest_allowed: str | None = None) -> None:
-    """Check that the dtypes are equal. A float as coarse as `coarsest_allowed` may stand in for a more precise one."""
-    name, actual, expected = match
+def check_dtype(pair: OutputPair, coarsest_allowed: str | None = None) -> None:
+    """Check that the dtypes are equal. The actual float may be less precise, down to the dtype `coarsest_allowed`."""
+    name, actual, expected = pair
     if (
         actual.description is None
         or expected.description is None
@@ -36,9 +37,9 @@ def check_dtype(match: OutputPair, coarsest_allowed: str | None = None) -> None:
     raise FormMismatch("dtype", f"{name} is {actual}, expected {expected}")
 
 
-def check_shape(match: OutputPair) -> None:
+def check_shape(pair: OutputPair) -> None:
     """Check that the shapes are equal. A value that is not a tensor has no shape, so it never matches a tensor."""
-    name, actual, expected = match
+    name, actual, expected = pair
     # `unsupported` names a kind of tensor that optrace cannot read, such as a sparse one.
     if expected.description and not expected.description.unsupported and not expected.is_python_number:
         if actual.description is None and actual.why_no_values:
@@ -63,10 +64,10 @@ def _shape_of(output: ObservedValue) -> tuple[int, ...] | None:
     return output.description.shape if output.description else None
 
 
-def check_written(name: str, actual: ObservedValue, expected: ObservedValue | None, maps_errors: bool) -> None:
+def check_written(name: str, actual: ObservedValue, expected: ObservedValue | None, wants_error_maps: bool) -> None:
     """Check that no element of an output still holds the poison that its buffer was filled with before the call.
 
-    With `maps_errors`, a failure also shows where in the tensor the unwritten elements lie.
+    With `wants_error_maps`, a failure also shows where in the tensor the unwritten elements lie.
     """
     unwritten = _unwritten_elements(actual, expected)
     if unwritten is None or not unwritten.any():
@@ -75,13 +76,14 @@ def check_written(name: str, actual: ObservedValue, expected: ObservedValue | No
     mismatch = FormMismatch(
         "unwritten", f"{name}: {describe_flagged(unwritten, 'left unwritten')}; the first is at {first}"
     )
-    if maps_errors:
-        mismatch.verdict.error_map = error_map(unwritten, np.zeros_like(unwritten))  # each flag counts as an error
+    if wants_error_maps:
+        # Compared with zeros, each unwritten element counts as an error.
+        mismatch.verdict.error_map = error_map(unwritten, np.zeros_like(unwritten))
     raise mismatch
 
 
 def _unwritten_elements(actual: ObservedValue, expected: ObservedValue | None) -> Array | None:
-    """Return a flag for each element, or None if poison cannot be told from a right result."""
+    """Return, for each element, whether it is unwritten. Return None if poison cannot be told from a right result."""
     if actual.array is None or actual.description is None:
         return None
     dtype = actual.description.dtype
@@ -94,7 +96,7 @@ def _unwritten_elements(actual: ObservedValue, expected: ObservedValue | None) -
 
 
 def is_wholly_unwritten(output: ObservedValue) -> bool:
-    """Return whether this is an output buffer that still holds nothing but poison."""
+    """Return whether this is an output buffer (its role is "out") that still holds nothing but poison."""
     if (
         output.array is None
         or not output.array.size

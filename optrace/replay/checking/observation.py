@@ -17,16 +17,16 @@ from optrace.model.record import Tensor
 class ObservedValue:
     """One value that a call gave: a leaf of its result, or an input as the call left it.
 
-    A tensor or a number has a description and an array. Any other value has only its text.
+    A tensor or a number has a description and an array. Any other value has only its `printed_form`.
     """
 
     description: Tensor | None = None
     array: Array | None = None
     printed_form: str | None = None  # the value, much as Python would print it
-    why_no_values: str | None = None  # why there are no values to compare
+    why_no_values: str | None = None
     is_python_number: bool = False
     is_returned_argument: bool = False  # The call returned one of its own arguments.
-    address: int = 0  # of a live tensor's first element, if the framework tells it
+    address: int = 0  # of the tensor's first element; 0 for a recorded tensor, or if the framework does not tell
     input_sharing_memory: str | None = None  # the input in whose memory a result lies
     declared_in_case: Tensor | None = None  # what the case says of this output, such as its error thresholds
 
@@ -49,10 +49,10 @@ class ObservedCall:
 
     returned_values: dict[str, ObservedValue]  # the leaves of the result, by paths such as `result[0]`
     changed_inputs: dict[str, ObservedValue] = field(default_factory=dict)  # the inputs that the call wrote to, by name
-    # tensors that the call put into its arguments, by path
+    # The tensors that the call put into its arguments, such as into a cache object, by path.
     stored_in_arguments: dict[str, ObservedValue] = field(default_factory=dict)
-    out_of_bounds_write: str | None = None  # where the call wrote outside its tensors
-    # Its output buffers began with a pattern that shows which elements were not written.
+    out_of_bounds_write: str | None = None  # a message that says where the call wrote outside its tensors
+    # The call got output buffers, which were filled with a pattern that shows which elements it did not write.
     has_output_buffers: bool = False
     lists_all_changes: bool = True  # It is false for a recording that kept too little to tell which inputs changed.
 
@@ -88,5 +88,4 @@ class CallInputs:
         return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
 
     def _float_dtypes(self) -> list[str]:
-        # float or complex
         return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].is_float_or_complex]

@@ -1,8 +1,7 @@
 """Telling the in-place updates that an op must make from the inputs that a function merely uses as its workspace.
 
-An `ObservedCall` holds all that one call returned (`result`), wrote to its inputs (`changed`) or put into its arguments
-(`stored_in_arguments`). A `Record` is the content of a case: its `tensors` are the inputs, and its `outcome` is what
-the recorded call did.
+An `ObservedCall` holds all that one call returned, changed in its inputs or stored in its arguments. A `Record` is the
+content of a case: its `tensors` are the inputs, and its `outcome` is what the recorded call did.
 
 A tensor's role says how the op uses it: `in` is only read, `out` only written, `inout` both, and `scratch` is
 workspace.
@@ -26,12 +25,15 @@ def inputs_the_op_must_update(record: Record) -> set[str]:
     return by_role | set(record.outcome.changed) | _returned_inputs(record)
 
 
-def without_clobbered_inputs(actual: ObservedCall, clobbered: set[str]) -> ObservedCall:
+def without_changes_to(actual: ObservedCall, overwritable_inputs: set[str]) -> ObservedCall:
     """Return the observation without the changes to inputs that the kernel is allowed to overwrite."""
-    if not clobbered:
+    if not overwritable_inputs:
         return actual
     return replace(
-        actual, changed_inputs={name: output for name, output in actual.changed_inputs.items() if name not in clobbered}
+        actual,
+        changed_inputs={
+            name: output for name, output in actual.changed_inputs.items() if name not in overwritable_inputs
+        },
     )
 
 
@@ -53,7 +55,8 @@ def _returned_inputs(record: Record) -> set[str]:
     """Return the inputs that the recorded call returned, themselves or as views."""
     assert record.outcome
     returned_names = find_tagged(record.outcome.result, "tensor")
-    viewed_names = {tensor.group for tensor in record.outcome.tensors.values()}  # whose storage the results share
+    # A result's `group` names the tensor whose storage it shares.
+    viewed_names = {tensor.group for tensor in record.outcome.tensors.values()}
     return {name for name in record.tensors if name in returned_names or name in viewed_names}
 
 
@@ -63,8 +66,8 @@ def is_known_to_be_read_only(record: Record, name: str, reference: ObservedCall)
         return True
     if record.outcome is None or record.status != "ok":  # The recorded call raised, or never ended.
         return False
-    # Two kinds of case list every output: one that has the exact values of its inputs, and a flat one, which is
-    # nothing but lists of inputs and outputs, as from a prototxt file.
+    # Two kinds of case list every input that the op changes. One has the exact values of its inputs. The other is a
+    # flat case, which was not recorded from a Python call, and consists of lists of inputs and outputs.
     if record.has_exact_inputs or record.flat:
         return True
     # The recorded call returned a new tensor, whereas the reference computed that same result in the input's memory.

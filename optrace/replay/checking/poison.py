@@ -8,9 +8,10 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
 
-_OUTPUT_LOW_BITS = 0x25
+_LOW_BITS_FOR_OUTPUT_BUFFERS = 0x25
 
-# These are signalling NaNs. Any arithmetic changes their bits, so even `x[n] *= 2` past the end leaves a trace.
+# With their low bits set, these are signalling NaNs. Any arithmetic changes their bits, so even `x[n] *= 2` past the
+# end leaves a trace.
 _NAN_BITS = {
     "float16": 0x7D00,
     "bfloat16": 0x7F80,
@@ -24,19 +25,19 @@ _NAN_BITS = {
 
 
 @cache
-def poison_element(dtype_name: str, low_bits: int = _OUTPUT_LOW_BITS) -> bytes:
+def poison_element(dtype_name: str, low_bits: int = _LOW_BITS_FOR_OUTPUT_BUFFERS) -> bytes:
     """Return the bytes of one element of poison. Different `low_bits` give different patterns."""
     dtype = DTYPES[dtype_name]
     if dtype_name in _NAN_BITS:
         parts = 2 if dtype.kind == "complex" else 1
         return (_NAN_BITS[dtype_name] | low_bits).to_bytes(dtype.size // parts, "little") * parts
-    if dtype.is_float_or_complex and low_bits == _OUTPUT_LOW_BITS:  # a float of 8 bits or fewer
+    if dtype.is_float_or_complex and low_bits == _LOW_BITS_FOR_OUTPUT_BUFFERS:  # a float of 8 bits or fewer
         return _one_byte_nan(dtype_name)
     return bytes([0x80 | low_bits]) * dtype.size
 
 
 def _one_byte_nan(dtype_name: str) -> bytes:
-    if dtype_name.endswith("fnuz"):
+    if dtype_name.endswith("fnuz"):  # In these types, the bits of a negative zero are the only NaN.
         return b"\x80"
     bits = DTYPES[dtype_name].bits
     if bits < 8:
@@ -59,5 +60,5 @@ def still_poisoned(array: Array, dtype_name: str) -> Array:
 
 
 def has_unmistakable_poison(dtype_name: str) -> bool:
-    """Return whether a right result almost surely differs from this dtype's poison. An int8 may well equal it."""
+    """Return whether a right result almost surely differs from this dtype's poison. For int8, say, it may be equal."""
     return dtype_name in _NAN_BITS or dtype_name == "bool" or DTYPES[dtype_name].size >= 4

@@ -1,8 +1,9 @@
-"""Judging a random result, whose elements cannot be compared one by one, by its range, its zeros and its moments.
+"""Judging a random result by statistics, since its elements cannot be compared one by one.
 
-Each statistic is the mean of a *feature*: a number between 0 and 1 that each element has, such as whether it is zero.
-The *trusted* result is the reference's or the recorded one, and a right kernel differs from it in those means only by
-chance. A *draw* is one call of the function. An `ObservedCall` holds all that one call returned or changed.
+The statistics are its range, its share of zeros, its mean and its spread. Each is the mean of a *feature*: a number
+between 0 and 1 that each element has, such as whether it is zero. The *trusted* result is the reference's or the
+recorded one, and a right kernel differs from it in those means only by chance. A *draw* is one call of the function. An
+`ObservedCall` holds all that one call returned or changed.
 """
 
 import math
@@ -15,16 +16,16 @@ from optrace.model.elements import Array
 from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.checking.verdict import Verdict
 
-_DEVIATIONS = 6  # Chance goes beyond this many standard deviations about once in 500 million times.
-_ELEMENTS_BY_CHANCE = 10  # A rare feature is not normally distributed, so this many elements may differ anyway.
-_MORE_DRAWS = 64
-_MOST_ELEMENTS = 1 << 20  # A larger result is judged by an even sample of this many elements.
+_ALLOWED_STANDARD_DEVIATIONS = 6  # Chance exceeds this about once in 500 million times.
+_ELEMENTS_ALLOWED_TO_DIFFER = 10  # A rare feature is not normally distributed, so it needs this extra allowance.
+_DRAWS_TO_CONFIRM = 64
+_MOST_ELEMENTS = 1 << 20  # A larger result is judged by an evenly spaced sample of this many elements.
 
 Draw: TypeAlias = Callable[[], ObservedCall]  # calls a function once more on the same inputs
 
 
 class _Feature(NamedTuple):
-    of: Callable[[Array], Array]  # gives the feature of each element
+    per_element: Callable[[Array], Array]  # gives the feature of each element
     describe: Callable[[Array], str]  # says what the statistic is for these values
 
 
@@ -39,7 +40,7 @@ def find_wrong_distribution(
     """Return a failure if an output is not distributed as the trusted one is.
 
     The functions are called again only to confirm a difference that their first results show.
-    `is_layer` says that the op is a part of a model. That may make one rare choice for its whole result, such as to
+    `is_layer` says that the op is a layer of a model. A layer may make one rare choice for its whole result, such as to
     skip a block, so a single trusted draw says nothing about its distribution.
     """
     trusted_outputs = _sampled_outputs(trusted)
@@ -55,10 +56,11 @@ def find_wrong_distribution(
         if is_layer and draw_trusted is None:
             continue
         for feature in _features(expected):
-            if _differs_in_one_draw(feature.of(values), feature.of(expected)):
+            if _differs_in_one_draw(feature.per_element(values), feature.per_element(expected)):
                 kernel_means = _means_of_draws(feature, position, draw_kernel)
                 trusted_means = _means_of_draws(feature, position, draw_trusted) if draw_trusted else []
-                if _differs_in_many_draws(kernel_means, [feature.of(expected).mean(), *trusted_means], values.size):
+                first_trusted_mean = feature.per_element(expected).mean()
+                if _differs_in_many_draws(kernel_means, [first_trusted_mean, *trusted_means], values.size):
                     reason = (
                         f"{name}: {feature.describe(values)}, where {feature.describe(expected)} in the trusted result"
                     )
@@ -90,21 +92,21 @@ def _features(expected: Array) -> Iterator[_Feature]:
     if not finite.size:
         return
     low, high = float(finite.min()), float(finite.max())
-    margin = (high - low) / 64  # The trusted result may have been rounded otherwise.
+    margin = (high - low) / 64  # The trusted result may have been rounded differently.
 
     def is_outside(values: Array) -> Array:
         return np.asarray(~((values >= low - margin) & (values <= high + margin)), float)
 
-    def within_range(values: Array) -> Array:
+    def scaled_to_trusted_range(values: Array) -> Array:
         """Clip the values to the trusted range and scale it to 0..1, so that one outlier cannot decide a mean."""
         return np.asarray((np.clip(np.nan_to_num(values), low, high) - low) / ((high - low) or 1))
 
-    middle = within_range(finite).mean()
+    middle = scaled_to_trusted_range(finite).mean()
     yield _Feature(is_outside, lambda values: f"the random values range from {values.min():.4g} to {values.max():.4g}")
     yield _Feature(lambda values: np.asarray(values == 0, float), lambda values: f"{np.mean(values == 0):.1%} are zero")
-    yield _Feature(within_range, lambda values: f"the mean is {values.mean():.4g}")
+    yield _Feature(scaled_to_trusted_range, lambda values: f"the mean is {values.mean():.4g}")
     yield _Feature(
-        lambda values: np.abs(within_range(values) - middle),
+        lambda values: np.abs(scaled_to_trusted_range(values) - middle),
         lambda values: f"the standard deviation is {values.std():.4g}",
     )
 
@@ -113,18 +115,20 @@ def _differs_in_one_draw(actual: Array, expected: Array) -> bool:
     """Return whether two arrays of a feature differ in their means by more than their own scatter explains."""
     differences = actual - expected
     variance_of_mean = differences.var() / differences.size
-    # Whole rows or channels may be drawn together, and there are then only as many draws as there are of those.
+    # An op may make one random choice for a whole row or channel. Then only the rows or channels are independent.
     for axis, length in enumerate(differences.shape):
         slice_means = np.moveaxis(differences, axis, 0).reshape(length, -1).mean(axis=1)
         variance_of_mean = max(variance_of_mean, slice_means.var() / length)
-    by_chance = _DEVIATIONS * math.sqrt(variance_of_mean) + _ELEMENTS_BY_CHANCE / differences.size
-    return bool(abs(differences.mean()) > by_chance)
+    largest_difference_by_chance = (
+        _ALLOWED_STANDARD_DEVIATIONS * math.sqrt(variance_of_mean) + _ELEMENTS_ALLOWED_TO_DIFFER / differences.size
+    )
+    return bool(abs(differences.mean()) > largest_difference_by_chance)
 
 
 def _means_of_draws(feature: _Feature, position: int, draw: Draw) -> list[float]:
-    outputs = (_sampled_outputs(draw()) for _ in range(_MORE_DRAWS))
+    outputs = (_sampled_outputs(draw()) for _ in range(_DRAWS_TO_CONFIRM))
     drawn = (each[position][1] for each in outputs if position < len(each))
-    return [float(feature.of(values).mean()) for values in drawn if values is not None and values.size]
+    return [float(feature.per_element(values).mean()) for values in drawn if values is not None and values.size]
 
 
 def _differs_in_many_draws(kernel_means: list[float], trusted_means: list[float], element_count: int) -> bool:
@@ -136,4 +140,4 @@ def _differs_in_many_draws(kernel_means: list[float], trusted_means: list[float]
     trusted_variance = float(np.var(trusted_means)) if len(trusted_means) > 1 else kernel_variance
     deviation = math.sqrt(kernel_variance / len(kernel_means) + trusted_variance / len(trusted_means))
     difference = abs(np.mean(kernel_means) - np.mean(trusted_means))
-    return bool(difference > _DEVIATIONS * deviation + _ELEMENTS_BY_CHANCE / element_count)
+    return bool(difference > _ALLOWED_STANDARD_DEVIATIONS * deviation + _ELEMENTS_ALLOWED_TO_DIFFER / element_count)

@@ -17,15 +17,15 @@ from optrace.replay.checking.observation import CallInputs
 _SELECTS_BY_VALUE = re.compile(r"arg_?(max|min)|top_?k|sort", re.IGNORECASE)  # as part of an op's name
 
 
-def with_tied_indices_replaced(op: str, matches: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
-    """Return the matches with the expected indices in place of any that pick the same values from the same input."""
-    expected_arrays = [match.expected.array for match in matches if match.expected.array is not None]
+def with_tied_indices_replaced(op: str, pairs: list[OutputPair], inputs: CallInputs) -> list[OutputPair]:
+    """Return the pairs, with the kernel's indices replaced by the expected ones where both pick equal input values."""
+    expected_arrays = [pair.expected.array for pair in pairs if pair.expected.array is not None]
     resolved = []
-    for match in matches:
-        actual, expected = match.actual.array, match.expected.array
+    for pair in pairs:
+        actual, expected = pair.actual.array, pair.expected.array
         if actual is not None and expected is not None and _are_tied(op, actual, expected, expected_arrays, inputs):
-            match = match._replace(actual=replace(match.actual, array=expected))
-        resolved.append(match)
+            pair = pair._replace(actual=replace(pair.actual, array=expected))
+        resolved.append(pair)
     return resolved
 
 
@@ -35,24 +35,29 @@ def _are_tied(op: str, actual: Array, expected: Array, all_expected: list[Array]
         return False
     other_results = [array for array in all_expected if array is not expected]
     # The op does not read its output buffers or its workspace.
-    sources = [name for name, tensor in inputs.tensors.items() if tensor.role not in ("out", "scratch")]
-    for name in sources:
+    read_inputs = [name for name, tensor in inputs.tensors.items() if tensor.role not in ("out", "scratch")]
+    for name in read_inputs:
         for values, axis, shape in _ways_to_index(inputs.values_before(name), expected.shape):
             picked_by_kernel = _gather(values, actual.reshape(shape), axis)
-            picked = _gather(values, expected.reshape(shape), axis)
-            if picked is None or picked_by_kernel is None or not _are_equal(picked, picked_by_kernel):
+            picked_values = _gather(values, expected.reshape(shape), axis)
+            if picked_values is None or picked_by_kernel is None or not _are_equal(picked_values, picked_by_kernel):
                 continue
-            # Equal values alone prove nothing: in a mask, say, nearly all are equal. The op must choose by them.
-            is_also_returned = _may_be_scores(op, values) and any(_are_equal(picked, out) for out in other_results)
+            # Equal values alone prove nothing: in a mask, say, nearly all are equal. There must also be a sign that the
+            # op chooses its indices by these values: it returns them too, or they are the largest or the smallest.
+            is_also_returned = _may_be_ranked_by_op(op, values) and any(
+                _are_equal(picked_values, out) for out in other_results
+            )
             is_chosen_by_value = (
-                len(sources) == 1 and _may_be_scores(op, values) and _are_extremes(picked, values, axis)
+                len(read_inputs) == 1
+                and _may_be_ranked_by_op(op, values)
+                and _are_extremes(picked_values, values, axis)
             )
             if (is_also_returned or is_chosen_by_value) and not _has_repeats(actual.reshape(shape), axis):
                 return True
     return False
 
 
-def _may_be_scores(op: str, values: Array) -> bool:
+def _may_be_ranked_by_op(op: str, values: Array) -> bool:
     """Return whether the op may rank these values. Masks and ids are full of equal values, and are seldom ranked."""
     if _SELECTS_BY_VALUE.search(op):
         return True
@@ -60,7 +65,10 @@ def _may_be_scores(op: str, values: Array) -> bool:
 
 
 def _ways_to_index(values: Array, index_shape: tuple[int, ...]) -> Iterator[tuple[Array, int, tuple[int, ...]]]:
-    """Yield each way in which indices of this shape could point into the values: an array, an axis and their shape."""
+    """Yield each way in which indices of this shape could point into the values.
+
+    A way is the array that is indexed, the axis, and the shape that the indices need for `np.take_along_axis`.
+    """
     if all(size == 1 for size in index_shape):
         yield values.reshape(-1), 0, (1,)
     for axis in range(values.ndim):
@@ -87,11 +95,11 @@ def _are_equal(first: Array, second: Array) -> bool:
     return first.size == second.size and np.array_equal(first.ravel(), _comparable(second).ravel(), equal_nan=True)
 
 
-def _are_extremes(picked: Array, values: Array, axis: int) -> bool:
+def _are_extremes(picked_values: Array, values: Array, axis: int) -> bool:
     """Return whether the picked values are the smallest, or the largest, of each line along the axis."""
-    count = picked.shape[axis]
+    count = picked_values.shape[axis]
     in_order = np.moveaxis(np.sort(_comparable(values), axis), axis, -1)
-    picked_in_order = np.moveaxis(np.sort(picked, axis), axis, -1)
+    picked_in_order = np.moveaxis(np.sort(picked_values, axis), axis, -1)
     return _are_equal(picked_in_order, in_order[..., :count]) or _are_equal(picked_in_order, in_order[..., -count:])
 
 

@@ -1,8 +1,8 @@
 """Comparing the values of paired outputs, and summing the comparisons up in one verdict.
 
 An `OutputPair` pairs an output of the kernel with the expected one. *Criteria* are metrics with thresholds, such as
-`diff1=3e-3`. The *default criterion* needs none: it allows what rounding can explain. A *precise* result is the
-reference's from float64 inputs. A pass is *weak* if a kernel that computes nothing could have had it too.
+`diff1=3e-3`. The *default criterion* needs no thresholds: it allows what rounding can explain. A *precise* result is
+the reference's from float64 inputs. A pass is *weak* if a kernel that computes nothing would have passed too.
 
 An `ObservedValue` is one value that a call gave: a tensor or a number has an `array`, and any other value has only
 `printed_form`. The status `ran` means that the kernel returned, but its values were not compared.
@@ -23,8 +23,8 @@ from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.replay.checking.matching import OutputPair
-from optrace.replay.checking.named_rows import explain_positions
 from optrace.replay.checking.observation import CallInputs, ObservedValue
+from optrace.replay.checking.touched_rows import remark_on_row_positions
 from optrace.replay.checking.verdict import Verdict
 
 # Compares an actual array with an expected one. It also takes the criteria, an object that gives other versions of the
@@ -36,13 +36,14 @@ ArrayJudge: TypeAlias = Callable[[Array, Array, Criteria, OutputContext, str | N
 class JudgingRules:
     """How values are compared. With no criteria at all, the default criterion is used."""
 
-    user_criteria: Criteria = field(default_factory=dict)  # These come before all others.
-    case_criteria: Criteria = field(default_factory=dict)  # These are for outputs that have none of their own.
-    maps_errors: bool = False  # A failure then carries a map of where the errors lie.
-    judge_arrays: ArrayJudge = judge_with_escalation  # This one asks for other versions only if it is in doubt.
+    user_criteria: Criteria = field(default_factory=dict)  # These override all other criteria.
+    case_criteria: Criteria = field(default_factory=dict)  # These are for outputs with no criteria of their own.
+    wants_error_maps: bool = False  # A failure then carries a map of where the errors lie.
+    judge_arrays: ArrayJudge = judge_with_escalation  # The default asks for a precise result only if it needs one.
     compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
-    how_to_be_precise: str = ""  # what the user can do if a failure might be rounding, and no precise result shows it
-    # If an op has several right answers, this turns the kernel's into the one that is nearest to the expected one.
+    # What the user can do if rounding might explain a failure, and there is no precise result to decide that.
+    advice_if_maybe_rounding: str = ""
+    # If an op has several right answers, this replaces the kernel's answer by the right one nearest to the expected.
     choose_among_answers: Callable[[list[OutputPair], CallInputs], list[OutputPair]] | None = None
 
     def criteria_for(self, output: ObservedValue) -> Criteria:
@@ -52,7 +53,7 @@ class JudgingRules:
 
 
 def judge_values(
-    matches: list[OutputPair],
+    pairs: list[OutputPair],
     rules: JudgingRules,
     number_dtype: str | None = None,
     context_of: Callable[[str], OutputContext] = lambda name: OutputContext(),
@@ -60,12 +61,12 @@ def judge_values(
     """Return the verdict on outputs whose shapes match. It is a pass only if all of them were compared, and agree.
 
     `number_dtype` is the dtype of the tensors from which any Python float among the outputs was computed.
-    `context_of` returns what else can be learnt about the output of a given name.
+    `context_of` takes an output's name, and returns ways to get other versions of it, such as the precise one.
     """
-    largest_output = partial(_largest_expected_value, matches)
+    largest_output = partial(_largest_expected_value, pairs)
     judged = (
-        _judge_output(match, rules, number_dtype, context_of(match.name)._replace(largest_output=largest_output))
-        for match in matches
+        _judge_output(pair, rules, number_dtype, context_of(pair.name)._replace(largest_output=largest_output))
+        for pair in pairs
     )
     verdicts = [verdict for verdict in judged if verdict is not None]
     if not verdicts:
@@ -90,10 +91,10 @@ def worst_metrics(verdicts: list[Verdict]) -> dict[str, float]:
 
 
 def _judge_output(
-    match: OutputPair, rules: JudgingRules, number_dtype: str | None, context: OutputContext
+    pair: OutputPair, rules: JudgingRules, number_dtype: str | None, context: OutputContext
 ) -> Verdict | None:
-    """Return the verdict on one output. There is none if both calls gave `None`, since that proves nothing."""
-    name, actual, expected = match
+    """Return the verdict on one output, or None if both calls gave `None`, since that proves nothing."""
+    name, actual, expected = pair
     if why_missing := expected.why_no_values or actual.why_no_values:
         return Verdict("ran", f"{name} was not compared: {why_missing}")
     if actual.array is None or expected.array is None:
@@ -105,7 +106,7 @@ def _judge_output(
     dtype = _precision_of_number(actual.array, expected.array, number_dtype) if is_number else None
     criteria = rules.criteria_for(actual)
     comparison = rules.judge_arrays(actual.array, expected.array, criteria, context, dtype)
-    if comparison:
+    if comparison:  # The values agree.
         why_weak = comparison.weak
         verdict = Verdict("pass", why_weak, comparison.metrics, could_hardly_fail=bool(why_weak))
         if comparison.note:
@@ -113,18 +114,19 @@ def _judge_output(
         if not why_weak and _ends_in_a_row_of_zeros(expected.array):
             verdict.notes.append(f"the last rows of {name} are expected to be zeros, so skipping them would go unseen")
         return verdict
-    verdict = Verdict("fail", f"{name}: {comparison.reason}{explain_positions(actual)}", comparison.metrics, "values")
-    if rules.how_to_be_precise and comparison.could_be_rounding:
-        verdict.reason += f"; rounding could explain this: {rules.how_to_be_precise}"
-    if rules.maps_errors:
+    reason = f"{name}: {comparison.reason}{remark_on_row_positions(actual)}"
+    verdict = Verdict("fail", reason, comparison.metrics, cause="values")
+    if rules.advice_if_maybe_rounding and comparison.could_be_rounding:
+        verdict.reason += f"; rounding could explain this: {rules.advice_if_maybe_rounding}"
+    if rules.wants_error_maps:
         precise = None if criteria else context.precise_result(None)  # None asks for unchanged inputs.
         verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
     return verdict
 
 
-def _largest_expected_value(matches: list[OutputPair]) -> float:
+def _largest_expected_value(pairs: list[OutputPair]) -> float:
     """Return the largest magnitude among all expected floats, apart from NaN, Inf and the huge values of masks."""
-    arrays = [match.expected.array for match in matches if match.expected.array is not None]
+    arrays = [pair.expected.array for pair in pairs if pair.expected.array is not None]
     float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).is_float_or_complex]
     return max(map(largest_computed_size, float_arrays), default=0.0)
 

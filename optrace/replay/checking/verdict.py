@@ -14,21 +14,22 @@ Status: TypeAlias = Literal["pass", "fail", "error", "crash", "ran", "skipped"]
 STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "crash", "ran", "skipped")
 FAILURES = ("fail", "error", "crash")
 
-# A cause says why a verdict has its status. It is for code to act on, whereas the reason is for people to read.
+# A verdict's `cause` says why it has its status. It is for code to act on, whereas `reason` is for people to read.
 # An "overrun" is a write outside the call's tensors. "aliasing" is a result that wrongly shares an input's memory.
 FailCause: TypeAlias = Literal[
     "values", "shape", "dtype", "structure", "unwritten", "overrun", "input changed", "aliasing"
 ]
 CrashCause: TypeAlias = Literal["signal", "timeout", "waiting for other ranks"]
-# With one of these, nothing is known about the kernel until the user has acted. The run cannot count as a success.
-# "guessed inputs" are generated integers that may be invalid. "undecided" means that the case does not say whether an
-# input should change.
+# With one of these causes, nothing is known about the kernel until the user has acted. The run cannot count as a
+# success. "guessed inputs" are generated integers that may be invalid. "undecided" means that the case does not say
+# whether an input should change.
 BlockingCause: TypeAlias = Literal["unreadable", "guessed inputs", "undecided", "no memory"]
+# "random" is a result that cannot be compared. "reference" means that the reference raised or crashed.
 Cause: TypeAlias = FailCause | CrashCause | BlockingCause | Literal["", "random", "not implemented", "reference"]
 
 
 class CrashTrace(NamedTuple):
-    """What a process left when it died or hung: its Python stack, and the last that it printed during the case."""
+    """What a process left when it died or hung: its Python stack, and the end of what it printed during the case."""
 
     stack: str
     output: str
@@ -41,13 +42,13 @@ class Verdict:
 
     status: Status
     reason: str = ""
-    metrics: dict[str, float] = field(default_factory=dict)  # of the output that failed, or else the worst of each
+    metrics: dict[str, float] = field(default_factory=dict)  # the errors of the failed output, or else the worst of all
     cause: Cause = ""
-    # if a function raised, the exception's class and line; if a process died, how it ended
+    # If a function raised, this has the exception's class and line. If a process died, it says how the process ended.
     crash_or_exception: str = ""
     notes: list[str] = field(default_factory=list)  # what the kernel's author should know, although it passed
     could_hardly_fail: bool = False  # The expected values are so trivial that the case could hardly have failed.
-    lacks_reference: bool = False  # References were given, and none of them has this op.
+    lacks_reference: bool = False  # The user gave `--ref`, and no module of references has this op.
     is_in_backward: bool = False  # The result was right, and the failure or exception is in the backward pass.
     error_map: ErrorMap | None = None  # where in the output the wrong elements lie
     crash_trace: CrashTrace | None = None  # only if the user asked for a report that shows it
@@ -61,7 +62,7 @@ class Verdict:
 
     @property
     def needs_user_action(self) -> bool:
-        """Whether the kernel could not be judged, for a reason that the user has to remove."""
+        """Whether the kernel could not be judged, because of a problem that the user has to fix."""
         return self.cause in get_args(BlockingCause)
 
     def fails_the_run(self, strict: bool = False) -> bool:

@@ -1,7 +1,7 @@
-"""A collective case, in which each rank has its own inputs and outputs.
+"""A collective case: one that several processes (*ranks*) run together, each with its own inputs and outputs.
 
-A rank is one of the processes that run the case together. The kernel runs on each rank. The reference is one plain
-function: for each input it gets the list of all ranks' values, and it returns the list of their outputs.
+The kernel runs on each rank. The reference is one plain function: for each input it gets the list of all ranks' values,
+and it returns the list of their outputs. A *golden* holds the stored inputs and expected outputs of a case.
 
 An `ObservedCall` holds all that one call returned or changed. A `JsonNode` is an argument as the case file has it, in
 JSON. A `Tensor` is a case's description of one tensor. If its values are not stored, its `distribution` says how to
@@ -40,7 +40,8 @@ def cases_by_rank(case: Case, golden: Path | None = None) -> list[Case]:
     ranks = range(case.record.world_size)
     if golden and case.in_suite:
         return [with_golden(case, golden, rank) for rank in ranks]
-    if not case.in_suite and golden_folder(case.path.parent, case).is_dir():  # `--keep-failed` saved a golden.
+    # The option `--keep-failed` saved a golden beside the case.
+    if not case.in_suite and golden_folder(case.path.parent, case).is_dir():
         return [with_golden(case, case.path.parent, rank) for rank in ranks]
     return [_with_seeds_of_rank(case, rank) for rank in ranks]
 
@@ -61,11 +62,11 @@ def _with_seeds_of_rank(case: Case, rank: int) -> Case:
 
 def gather_ranks(rank_cases: Sequence[Case]) -> Case:
     """Return the case that the reference gets: in place of each input tensor, the list of all ranks' tensors."""
-    first = rank_cases[0]
+    first_case = rank_cases[0]
 
     def with_lists(node: JsonNode) -> JsonNode:
         match node:
-            case {"tensor": str(name)} if name in first.record.tensors:
+            case {"tensor": str(name)} if name in first_case.record.tensors:
                 return [{"tensor": f"{name}@{rank}"} for rank in range(len(rank_cases))]
             case dict():
                 return {key: with_lists(item) for key, item in node.items()}
@@ -79,14 +80,14 @@ def gather_ranks(rank_cases: Sequence[Case]) -> Case:
             # `group` names the tensor whose storage this one shares.
             tensors[f"{name}@{rank}"] = replace(tensor, group=f"{tensor.group}@{rank}" if tensor.group else None)
     record = replace(
-        first.record,
-        args=with_lists(first.record.args),
-        kwargs=with_lists(first.record.kwargs),
-        params=with_lists(first.record.params),
+        first_case.record,
+        args=with_lists(first_case.record.args),
+        kwargs=with_lists(first_case.record.kwargs),
+        params=with_lists(first_case.record.params),
         tensors=tensors,
         outcome=None,
     )
-    return dataclasses.replace(first, record=record)
+    return dataclasses.replace(first_case, record=record)
 
 
 def split_by_rank(observation: ObservedCall, world_size: int) -> list[ObservedCall]:

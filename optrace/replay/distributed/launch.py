@@ -1,7 +1,7 @@
 """The processes of one command: just one, or the copies of it that a launcher such as torchrun started.
 
-A copy's *rank* is its number. A copy runs no kernel itself. It only starts and watches child processes, so no case can
-kill it.
+A copy's *rank* is its number. A copy runs no kernel itself. It only starts and watches child processes, so a kernel's
+crash cannot kill it. The copies exchange messages through the launcher's key-value *store*.
 """
 
 import os
@@ -28,11 +28,11 @@ class LaunchedProcesses(Protocol):
     rank: int
     process_count: int  # how many copies there are
     local_rank: int | None  # this copy's number among those on its machine; None without a launcher
-    # the prefix of this command's keys in the launcher's store; None without a launcher
+    # The prefix of this command's keys in the launcher's store. It is None without a launcher.
     launcher_key_prefix: str | None
 
     def gather_from_all(self, value: Any, value_type: Any) -> list[Any]:
-        """Return every copy's value, by rank. All copies must make the same calls of this, in the same order."""
+        """Send `value`, and return every copy's value by rank. All copies must call this equally often, in step."""
 
     def agree_on_exit_status(self, status: int) -> int:
         """Return rank 0's exit status, once rank 0 has printed all its output."""
@@ -44,7 +44,7 @@ class LaunchedProcesses(Protocol):
 
 
 class SingleProcess:
-    """The launch of a command that no launcher started."""
+    """The `LaunchedProcesses` of a command that no launcher started. This process is the only copy."""
 
     def __init__(self) -> None:
         self.rank = 0
@@ -67,7 +67,7 @@ class SingleProcess:
 
 
 class _OtherCopyFailed(OptraceError):
-    """Ends this copy of the command, with the message of another copy that has failed."""
+    """The error that ends this copy of the command because another copy has failed. It has that copy's message."""
 
 
 class _LaunchedCopy:
@@ -133,8 +133,8 @@ class _LaunchedCopy:
 
 @contextmanager
 def join_launch() -> Iterator[LaunchedProcesses]:
-    """Take part in this command's launch until the `with` block ends. An error in one copy ends them all."""
-    framework = adapters.launching_framework()  # whose launcher started this process, if any did
+    """Connect to the other copies of this command until the `with` block ends. An error in one copy ends them all."""
+    framework = adapters.launching_framework()  # the framework whose launcher started this process, or None
     if framework is None:
         yield SingleProcess()
         return

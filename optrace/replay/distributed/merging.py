@@ -1,7 +1,6 @@
 """Merging the verdicts of a collective case's ranks into one, which names the ranks at fault.
 
-A collective case is one that several processes (ranks) run together. A pass is *weak* if the expected values are so
-trivial that the case could hardly have failed.
+A collective case is one that several processes (ranks) run together.
 """
 
 from collections import defaultdict
@@ -16,20 +15,31 @@ _REASONS_SHOWN = 4
 
 
 def merge_rank_verdicts(by_rank: dict[int, Verdict], world_size: int) -> Verdict:
-    """Merge the ranks' verdicts: the worst wins. A rank has none if it was still waiting when another failed."""
-    worst_order = min(map(_worst_first, by_rank.values()))
-    worst = {rank: verdict for rank, verdict in sorted(by_rank.items()) if _worst_first(verdict) == worst_order}
-    verdicts = list(worst.values())
+    """Return one verdict, with the worst status of any rank.
+
+    A rank is missing from `by_rank` if it was still waiting when another rank failed.
+    """
+    worst_key = min(map(_key_with_worst_first, by_rank.values()))
+    worst_by_rank = {
+        rank: verdict for rank, verdict in sorted(by_rank.items()) if _key_with_worst_first(verdict) == worst_key
+    }
+    verdicts = list(worst_by_rank.values())
     first = verdicts[0]
     if not first.passed:
-        return replace(first, reason=_merge_reasons(worst, world_size))
+        return replace(first, reason=_merge_reasons(worst_by_rank, world_size))
     notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
-    weak = all(verdict.could_hardly_fail for verdict in verdicts)
-    errors = worst_metrics(verdicts)  # for each measure of error, its worst value on any rank
-    return Verdict("pass", first.reason if weak else "", errors, notes=notes, could_hardly_fail=weak)
+    could_hardly_fail = all(verdict.could_hardly_fail for verdict in verdicts)
+    worst_errors = worst_metrics(verdicts)  # for each measure of error, its worst value on any rank
+    return Verdict(
+        "pass",
+        first.reason if could_hardly_fail else "",
+        worst_errors,
+        notes=notes,
+        could_hardly_fail=could_hardly_fail,
+    )
 
 
-def _worst_first(verdict: Verdict) -> tuple[int, bool]:
+def _key_with_worst_first(verdict: Verdict) -> tuple[int, bool]:
     """Return a sort key. A rank that timed out while it waited for others comes after one that hung by itself."""
     return _WORST_STATUS_FIRST.index(verdict.status), verdict.cause == "waiting for other ranks"
 

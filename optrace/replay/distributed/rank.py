@@ -1,9 +1,8 @@
-"""What runs inside the process of one rank of a collective case, which is a case that several ranks run together.
+"""What runs inside the process of one rank. A *collective* case is run by several processes together, its *ranks*.
 
-A *rank* is one process of a group. A *monitor* tells the parent process which
-stage of the work has begun, so that the parent can enforce timeouts and explain a crash. The stage `OPTRACE_WORK` is
-optrace's own work, before and after a call. An `Executor` imports the user's modules, and finds a case's kernel and
-reference in them.
+A *monitor* tells the parent process which stage of the work has begun, so that the parent can enforce timeouts and
+explain a crash. In the stage `OPTRACE_WORK`, optrace builds a call's arguments or judges its results. An `Executor`
+imports the user's modules, and finds a case's kernel and reference in them.
 """
 
 import dataclasses
@@ -41,7 +40,8 @@ def serve_rank(
 ) -> NoReturn:
     """The main function of a rank's process. It answers each case with this rank's verdict.
 
-    `seat` is the rank's place in its process group. On `WRITE_STACK_SIGNAL`, it writes its stack to `stack_file`.
+    `seat` has the rank's number, and says how it finds the other ranks. On `WRITE_STACK_SIGNAL`, the process writes its
+    Python stack to `stack_file`.
     `progress` is shared memory, from which the parent reads the current stage and its deadline.
     """
     prepare_child_process()
@@ -92,7 +92,7 @@ class _RankJudge:
 
     def judge(self, case: Case) -> Verdict:
         self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
-        executor = self._executor  # The user's modules load first, since one of them may register the backend.
+        executor = self._executor  # The user's modules load first, as one may register the collectives' backend.
         forget_earlier_output()  # If the process dies, a report shows only what it printed after this.
         options = self._options.with_own_device_for(case.record)  # This chooses the rank's own device.
         try:
@@ -112,7 +112,7 @@ class _RankJudge:
     def _trial(self, case: Case, options: ReplayOptions) -> Trial:
         """Return this rank's case together with its kernel and its reference, ready to be run and judged."""
         rank_cases = cases_by_rank(case, options.golden_folder)
-        own_case = _for_the_kernel(rank_cases[self._seat.rank])
+        own_case = _with_sendable_tensors(rank_cases[self._seat.rank])
         kernel = self._executor.find_kernel(own_case)
         reference = None
         if implementation := self._executor.find_reference(own_case):
@@ -122,10 +122,10 @@ class _RankJudge:
         return Trial(own_case, kernel, reference, options, self._monitor)
 
 
-def _for_the_kernel(case: Case) -> Case:
-    """Return a rank's case with tensors that its process group can send.
+def _with_sendable_tensors(case: Case) -> Case:
+    """Return a rank's case with tensors of a framework that can send them to other ranks.
 
-    It is marked as `flat`, which lets a kernel either return its outputs or leave them in its inputs.
+    The case also gets the flag `flat`, which lets a kernel either return its outputs or leave them in its inputs.
     """
     framework = adapters.collective_framework()
     tensors = {

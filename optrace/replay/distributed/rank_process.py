@@ -1,7 +1,7 @@
-"""The process of one rank of a distributed case, as its parent sees it.
+"""The process of one rank of a collective case, as its parent sees it.
 
-A *rank* is one of the processes that run the case together. A `ChildProcess` is a child process that answers requests,
-and a `WorkerDeath` says how one ended.
+A *collective* case is run by several processes together, its *ranks*. A `ChildProcess` is a child process that answers
+requests, and a `WorkerDeath` says how one ended.
 """
 
 import re
@@ -21,7 +21,7 @@ from optrace.replay.workers.progress import POLL_SECONDS
 from optrace.runtime import adapters
 from optrace.store.case import Case
 
-_POLLS_FOR_STACK = 20
+_MOST_READS_OF_STACK_FILE = 20
 
 # A line of the stack that `faulthandler` writes, innermost frame first.
 _STACK_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
@@ -30,8 +30,8 @@ _STACK_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<funct
 class RankProcess:
     """Starts the process of one rank.
 
-    `options` has the user's options. `seat` has the rank's number, and says how it finds the other ranks. `folder` is
-    for the rank's temporary file.
+    `seat` has the rank's number, and says how it finds the other ranks. `folder` is for the temporary file to which the
+    rank writes its Python stack when it is asked to.
     """
 
     def __init__(self, options: ReplayOptions, seat: Seat, folder: Path) -> None:
@@ -48,17 +48,17 @@ class RankProcess:
         exit_code = self.child.exit_code
         if answer is not None or (exit_code is None and not self.child.shared_progress.is_overdue()):
             return answer
-        # The rank has died or run out of time. `progress` is shared memory, in which it wrote what it was doing.
+        # The rank has died or run out of time. It wrote what it was doing to `shared_progress`.
         _, stage = self.child.shared_progress.read()
         death = WorkerDeath(
             case, exit_code, stage, self._options.timeout, self.child.shared_progress.read_device_fault()
         )
-        if stage is ProcessStage.IMPORTING_USER_MODULES:  # It was importing the user's modules, so no case can run.
+        if stage is ProcessStage.IMPORTING_USER_MODULES:  # No case can run without those modules.
             raise death.as_import_error(self._options)
         verdict = death.verdict()
         if verdict.cause == "timeout":
             self._add_place_of_timeout(verdict)
-        if exit_code is not None:  # Ending a rank that only hangs would disturb those that wait for it.
+        if exit_code is not None:  # A rank that hangs is left running, since ending it would disturb the others.
             verdict.crash_trace = self.child.end_with_trace()
         return verdict
 
@@ -66,7 +66,7 @@ class RankProcess:
         """Ask the rank for its Python stack. The text is empty if the kernel has replaced the signal's handler."""
         self.child.send_signal(WRITE_STACK_SIGNAL)
         stack = ""
-        for _ in range(_POLLS_FOR_STACK):
+        for _ in range(_MOST_READS_OF_STACK_FILE):
             time.sleep(POLL_SECONDS)
             earlier, stack = stack, self._stack_file.read_text(errors="replace")
             if stack and stack == earlier:
@@ -76,13 +76,14 @@ class RankProcess:
     def _add_place_of_timeout(self, verdict: Verdict) -> None:
         """Add to the verdict where the rank was when it timed out.
 
-        If its kernel had already returned, then it skipped a collective operation that the other ranks called. But a
-        device's collectives, such as NCCL's, are only queued, so there all kernels return and their devices wait.
+        If the rank's kernel had already returned, then it skipped a collective operation that the other ranks called.
+        That does not hold on a device: a library such as NCCL only queues its operations, so every kernel returns, and
+        each rank then waits for its device.
         """
         frames = list(_STACK_FRAME.finditer(self._read_stack()))
         if not frames:
             return
-        if any(frame["file"] == devices.__file__ for frame in frames):  # That module waits for a device's work.
+        if any(frame["file"] == devices.__file__ for frame in frames):  # The rank is waiting for its device.
             verdict.reason += " after it returned, waiting for its device, which may be waiting for other ranks"
             verdict.cause = "waiting for other ranks"
             return

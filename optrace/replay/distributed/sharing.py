@@ -1,8 +1,8 @@
 """Splitting a corpus (a set of cases) among the copies of a command, and merging their verdicts.
 
-A launcher such as torchrun starts one copy for each rank. A collective case is one that the ranks run together. A
-`LaunchedProcesses` has this copy's `rank` and the number of copies (`process_count`). Its `gather_from_all` sends a
-value, and returns the values of all copies by rank.
+A launcher such as torchrun starts several copies of the command. A copy's *rank* is its number. A *collective* case is
+one that all the copies run together. `LaunchedProcesses.gather_from_all` sends a value, and returns the values of all
+copies by rank.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from optrace.store.files import digest
 
 
 class SharedCorpus:
-    """Cases that all copies have. Of n copies, each runs every n-th ordinary case, and all run each collective one."""
+    """The cases that every copy has. Each ordinary case runs on one copy, and each collective case runs on all."""
 
     def __init__(self, launch: LaunchedProcesses, cases: Iterable[Case]) -> None:
         self._launch = launch
@@ -35,6 +35,7 @@ class SharedCorpus:
         return [by_position[position].for_case(case) for position, case in enumerate(self._cases)]
 
     def _positions_for(self, rank: int) -> list[int]:
+        """Return the positions of the cases that the copy of this rank runs. The copies take ordinary cases in turn."""
         # Only a collective case has a world size.
         ordinary = [position for position, case in enumerate(self._cases) if not case.record.world_size]
         collective = [position for position, case in enumerate(self._cases) if case.record.world_size]

@@ -1,11 +1,11 @@
 """Starting and watching the ranks of collective cases, so that a rank that dies or hangs costs only one case.
 
-A command that runs alone starts all the ranks. Under a launcher such as torchrun, each copy of the command starts only
-the rank that has its own number.
+A *collective* case is one that several processes (*ranks*) run together, and its *world size* is their number. A `Seat`
+is one rank's place in such a process group.
 
-A collective case is one that several processes (ranks) run together. A `Seat` is one rank's place in a process group.
-A `LaunchedProcesses` has this copy's `rank` and the number of copies (`process_count`), and lets the
-copies gather values and set flags for each other. Its `name` is None without a launcher.
+A command that runs alone starts all the ranks. Under a launcher such as torchrun, each copy of the command starts only
+the rank that has its own number. `LaunchedProcesses` lets the copies gather values and set flags for each other. Its
+`launcher_key_prefix` is None without a launcher.
 """
 
 import math
@@ -29,8 +29,8 @@ from optrace.store.case import Case
 
 _MOST_RANKS_WITHOUT_LAUNCHER = 64
 _GROUPS_KEPT = 3  # Consecutive cases often go back and forth between a few world sizes.
-_GRACE_SECONDS = 1.0  # Once a rank has given up on a case, the others have this long to report.
-_RAN_TO_THE_END = ("pass", "fail", "ran")  # "ran" means that the kernel returned, but its values were not compared.
+_SECONDS_TO_REPORT = 1.0  # Once a rank has crashed, raised or skipped a case, the others have this long to answer.
+_STATUSES_OF_FINISHED_CALLS = ("pass", "fail", "ran")  # "ran" means that the values were not compared.
 
 
 class _RankGroup:
@@ -113,7 +113,10 @@ class RankSupervisor:
         return [Seat(launch.rank, world_size, group_name, is_local=False)] if launch.rank < world_size else []
 
     def _run_on_own_ranks(self, group: _RankGroup, case: Case) -> dict[int, Verdict]:
-        """Return the verdicts by rank. A rank has none if it is left waiting for another that has given up."""
+        """Return the verdicts by rank. A rank gives none if it keeps waiting for another rank that has given up.
+
+        To *give up* is to crash, raise or skip the case.
+        """
         gave_up_flag = f"gave up {next(self._serial_numbers)}"
         deadline = math.inf
         verdicts: dict[int, Verdict] = {}
@@ -129,17 +132,19 @@ class RankSupervisor:
                     continue
                 verdicts[process.rank] = verdict
                 pending.remove(process)
-                if verdict.status not in _RAN_TO_THE_END:
+                if verdict.status not in _STATUSES_OF_FINISHED_CALLS:
                     self._launch.set_flag(gave_up_flag)
             if self._launch.is_flag_set(gave_up_flag):
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_REPORT)
         return verdicts
 
 
 def _is_group_healthy(verdicts: list[Verdict], world_size: int) -> bool:
-    """Return whether all ranks are alive, in step with each other, and free of stray writes in their memory."""
+    """Return whether all ranks are alive, in step with each other, and have not written out of bounds ("overrun")."""
     if len(verdicts) != world_size:
         return False
-    all_finished = all(verdict.status in _RAN_TO_THE_END and verdict.cause != "overrun" for verdict in verdicts)
+    all_finished = all(
+        verdict.status in _STATUSES_OF_FINISHED_CALLS and verdict.cause != "overrun" for verdict in verdicts
+    )
     none_began = all(verdict.cause == "not implemented" for verdict in verdicts)
     return all_finished or none_began

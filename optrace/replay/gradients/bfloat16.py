@@ -1,6 +1,7 @@
 """Converting bfloat16 by its bits, which are the upper half of a float32's.
 
-A repro script runs without ml_dtypes. Its bfloat16 arrays are structured arrays of bits, which NumPy cannot convert.
+The standalone script that `optrace repro` writes runs without the package ml_dtypes, which gives NumPy its bfloat16.
+There, a bfloat16 array is a structured array of bits, which NumPy cannot convert.
 """
 
 import numpy as np

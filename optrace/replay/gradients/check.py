@@ -1,11 +1,11 @@
 """Checking the backward pass of a kernel whose forward pass has not failed.
 
-An *incoming* gradient is sent into the outputs of the kernel and of the reference. A `GradientRequest` says into which,
-and for which inputs the gradients are compared. An output has a *graph* if a gradient can be sent back from it.
-If its `requires_gradients` is set, the user *insists* on gradients: what is otherwise a note on
-gradients that were not checked then keeps the kernel from passing.
-An `ObservedCall` holds all that one call returned or changed. A `GradientObserver` runs both passes of the kernel. A
-`SmallChange` is a slight change of the inputs, or None.
+An *incoming* gradient is sent into the outputs of the kernel and of the reference. A `GradientRequest` says into which
+outputs (`sent_to`), and for which `inputs` the gradients are compared. An output has a *graph* if a gradient can be
+sent back from it. An `ObservedCall` holds all that one call returned or changed.
+
+Gradients that cannot be checked usually add only a note to a pass. With `options.requires_gradients`, which `--grad`
+sets, they keep the kernel from passing.
 """
 
 from contextlib import suppress
@@ -33,66 +33,65 @@ from optrace.store.case import Case
 
 _MOST_OUTPUTS_TRIED_ALONE = 4
 _NEEDS_A_REFERENCE = "that needs a --ref"
-_LET_REFERENCE_TAKE_DOUBLE = "the --ref gave no gradients for float64 inputs, by which to judge"
+_ADVICE_IF_REFERENCE_REFUSES_DOUBLE = "the --ref gave no gradients for float64 inputs, by which to judge"
 
 
 @final
 @dataclass
 class GradientCheck:
-    """A kernel, a case, and what the kernel's forward pass did on that case."""
+    """Judges a kernel's gradients on a case. `forward` is what the kernel's forward pass did on that case."""
 
     case: Case
-    kernel: GradientObserver
+    kernel: GradientObserver  # runs the kernel's forward and backward pass
     forward: ObservedCall
     reference: GradientReference | None
     options: ReplayOptions
     judge_arrays: ArrayJudge
-    launch_dtypes: set[str]  # the lower precisions, such as TF32, that launched kernels were seen to use
+    launch_dtypes: set[str]  # the lower precisions, such as TF32, that Triton kernels and the like were seen to use
     why_incomparable: str = ""  # If this is set, the kernel must give gradients, but their values are not compared.
 
     def verdict(self, inputs: tuple[str, ...]) -> Verdict:
         """Return the verdict on the gradients of these inputs. If none were compared, a note or the reason says why."""
-        request = make_request(self.case, inputs, self.forward, self._clobbered_inputs())
+        request = make_request(self.case, inputs, self.forward, self._overwritable_inputs())
         if not request.outputs:
             return Verdict("pass")
         if self.case.record.world_size:
-            return self._unchecked("the case is a collective, which several processes run together")
+            return self._verdict_on_unchecked("the case is a collective, which several processes run together")
         if self.reference is None and not self.options.requires_gradients:
-            return self._unchecked(_NEEDS_A_REFERENCE)
+            return self._verdict_on_unchecked(_NEEDS_A_REFERENCE)
         return self._judge(request)
 
-    def answered_request(self, inputs: tuple[str, ...]) -> GradientRequest | None:
+    def request_that_kernel_answers(self, inputs: tuple[str, ...]) -> GradientRequest | None:
         """Return a request for those gradients of these inputs that the kernel gives, or None if it gives none."""
-        request = make_request(self.case, inputs, self.forward, self._clobbered_inputs())
+        request = make_request(self.case, inputs, self.forward, self._overwritable_inputs())
         try:
             actual = self._run_kernel(request)
         except NoBackwardPass:
             return None
-        return request.only_through(actual.outputs_with_graph) if actual.gradients else None
+        return request.sending_only_to(actual.outputs_with_graph) if actual.gradients else None
 
     def _judge(self, request: GradientRequest) -> Verdict:
-        # The kernel runs before any expected gradient exists, since it could find one in freed memory.
+        # The kernel runs before any expected gradient exists, or it could find that gradient in freed memory.
         try:
             actual = self._run_kernel(request)
         except (NoBackwardPass, FunctionRaised, Unsupported) as error:
             return self._verdict_without_gradients(request, error)
-        if actual.overrun:  # This says where it wrote outside its tensors.
-            return Verdict("fail", f"the backward pass {actual.overrun}", cause="overrun")
+        if actual.out_of_bounds_write:
+            return Verdict("fail", f"the backward pass {actual.out_of_bounds_write}", cause="overrun")
         if not actual.outputs_with_graph:
             return self._verdict_without_gradients(request, NoBackwardPass("its result has no graph"))
         if self.reference is None or self.why_incomparable:
-            return self._unchecked(self.why_incomparable or _NEEDS_A_REFERENCE)
-        # The request's `sent_to` are the outputs into which a gradient is sent. `only_through` keeps just some of them.
-        sent = request.only_through(actual.outputs_with_graph)
+            return self._verdict_on_unchecked(self.why_incomparable or _NEEDS_A_REFERENCE)
+        reachable_request = request.sending_only_to(actual.outputs_with_graph)
         try:
-            expected = self._run_reference(sent)
+            expected = self._run_reference(reachable_request)
         except NoBackwardPass as error:
-            return self._verdict_on_refusal(request, error)
-        if not set(sent.sent_to).issubset(expected.outputs_with_graph):
-            return self._judge(request.only_through(expected.outputs_with_graph))
-        verdict = self._compare(sent, actual, expected)
+            return self._verdict_if_reference_refuses(request, error)
+        if not set(reachable_request.sent_to).issubset(expected.outputs_with_graph):
+            return self._judge(request.sending_only_to(expected.outputs_with_graph))
+        verdict = self._compare(reachable_request, actual, expected)
         if verdict.status == "fail":
-            verdict.reason += self._name_faulty_outputs(sent)
+            verdict.reason += self._name_faulty_outputs(reachable_request)
         if verdict.passed:
             verdict = self._review_writes(request, actual, expected, verdict)
         if verdict.passed:
@@ -103,7 +102,7 @@ class GradientCheck:
         """Return words to add to a failure's reason, if only the gradients into some of the outputs cause it."""
         if not 1 < len(request.sent_to) <= _MOST_OUTPUTS_TRIED_ALONE:
             return ""
-        faulty = [name for name in request.sent_to if not self._has_right_gradients(request.only_through({name}))]
+        faulty = [name for name in request.sent_to if not self._has_right_gradients(request.sending_only_to({name}))]
         if len(faulty) in (0, len(request.sent_to)):
             return ""
         return f"; it is wrong only for a gradient into {' or '.join(faulty)}"
@@ -119,8 +118,8 @@ class GradientCheck:
     def _run_reference(self, request: GradientRequest) -> ObservedGradients:
         """Return the reference's gradients. Raises `NoBackwardPass` if it has none for the request's outputs."""
         assert self.reference
-        if self._expects_double:
-            expected = self.reference.observe_in_double(request, None)
+        if self._expects_gradients_in_double:
+            expected = self.reference.observe_in_double(request, change=None)
         else:
             expected = self.reference.observe(request)
         if set(request.sent_to).isdisjoint(expected.outputs_with_graph):
@@ -139,19 +138,19 @@ class GradientCheck:
             try:
                 self._run_reference(request)
             except NoBackwardPass as refusal:
-                return self._verdict_on_refusal(request, refusal)
+                return self._verdict_if_reference_refuses(request, refusal)
         if isinstance(error, FunctionRaised):
             return Verdict("error", f"in the backward pass: {error}", crash_or_exception=error.class_and_line)
         inputs = ", ".join(request.inputs)
         return Verdict("fail", f"the kernel gives no gradient for {inputs}, since {error}", cause="structure")
 
-    def _verdict_on_refusal(self, request: GradientRequest, refusal: NoBackwardPass) -> Verdict:
+    def _verdict_if_reference_refuses(self, request: GradientRequest, refusal: NoBackwardPass) -> Verdict:
         """Return the verdict if the reference gives no gradients. It may refuse them for only some of the inputs."""
         accepted = (
             self._inputs_accepted_alone(request) if self.options.requires_gradients and len(request.inputs) > 1 else ()
         )
         if accepted in ((), request.inputs):
-            return self._unchecked(f"the reference gives none: {refusal}")
+            return self._verdict_on_unchecked(f"the reference gives none: {refusal}")
         verdict = self._judge(replace(request, inputs=accepted))
         if verdict.passed:
             refused = ", ".join(name for name in request.inputs if name not in accepted)
@@ -159,6 +158,7 @@ class GradientCheck:
         return verdict
 
     def _inputs_accepted_alone(self, request: GradientRequest) -> tuple[str, ...]:
+        """Return the inputs for which the reference gives a gradient if it is asked for that one alone."""
         accepted = []
         for name in request.inputs:
             try:
@@ -168,7 +168,7 @@ class GradientCheck:
             accepted.append(name)
         return tuple(accepted)
 
-    def _unchecked(self, reason: str) -> Verdict:
+    def _verdict_on_unchecked(self, reason: str) -> Verdict:
         """Return the verdict if there are no gradients to compare with. A built-in op may rightly have none."""
         text = f"gradients were not checked, since {reason}"
         if self.options.requires_gradients and not (self.reference and self.reference.is_builtin):
@@ -177,7 +177,7 @@ class GradientCheck:
         return Verdict("pass", notes=[text])
 
     def _compare(self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients) -> Verdict:
-        # Of an input that has `Arg(rows=...)`, the values and the gradients have only the rows that it names.
+        # If the call touches only some rows of an input, the values and the gradients have only those rows.
         inputs = {name: tensor.cut_to_touched_rows for name, tensor in self.case.record.tensors.items()}
         return GradientComparison(
             request,
@@ -185,28 +185,31 @@ class GradientCheck:
             expected,
             CallInputs(inputs, partial(input_values, self.case)),
             self._rules(),
-            partial(self._observe_precisely, request),
-            cache(partial(self._observe_as_usual, request)),
+            partial(self._observe_reference_in_double, request),
+            cache(partial(self._observe_in_own_precision, request)),
         ).verdict()
 
-    def _observe_precisely(self, request: GradientRequest, change: SmallChange) -> ObservedGradients | None:
-        """Return the reference's gradients in float64, or None if that fails or would show nothing new."""
+    def _observe_reference_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients | None:
+        """Return the reference's gradients in float64, or None if that fails or would show nothing new.
+
+        `change` is a slight change of the inputs, or None for the inputs as they are.
+        """
         # A `Jitter` moves the inputs to a nearby point. `can_widen` says whether any tensor is narrower than float64.
-        shows_something = isinstance(change, Jitter) or can_widen(self.case.record)
-        if self.reference and self.options.allows_float64_runs and shows_something:
+        could_differ_from_expected = isinstance(change, Jitter) or can_widen(self.case.record)
+        if self.reference and self.options.allows_float64_runs and could_differ_from_expected:
             with suppress(NoBackwardPass):
                 return self.reference.observe_in_double(request, change)
         return None
 
-    def _observe_as_usual(self, request: GradientRequest) -> ObservedGradients | None:
+    def _observe_in_own_precision(self, request: GradientRequest) -> ObservedGradients | None:
         """Return a built-in op's gradients in the case's own precision, if those in float64 are the expected ones."""
-        if self.reference and self._expects_double:
+        if self.reference and self._expects_gradients_in_double:
             with suppress(NoBackwardPass):
                 return self.reference.observe(request)
         return None
 
     @property
-    def _expects_double(self) -> bool:
+    def _expects_gradients_in_double(self) -> bool:
         # `wants_builtins_in_float64` says that the user passed `--ref float64`.
         return self.options.wants_builtins_in_float64 and self.reference is not None and self.reference.is_builtin
 
@@ -215,38 +218,42 @@ class GradientCheck:
         return JudgingRules(
             user_criteria=self.options.criteria or self.kernel.implementation.criteria,
             case_criteria=record.criteria,
-            maps_errors=self.options.wants_error_maps,
+            wants_error_maps=self.options.wants_error_maps,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, self.launch_dtypes),
-            how_to_be_precise=_LET_REFERENCE_TAKE_DOUBLE,
+            advice_if_maybe_rounding=_ADVICE_IF_REFERENCE_REFUSES_DOUBLE,
         )
 
     def _review_writes(
         self, request: GradientRequest, actual: ObservedGradients, expected: ObservedGradients, verdict: Verdict
     ) -> Verdict:
-        """Fail a backward pass that overwrote what other backward passes may still read."""
+        """Return the verdict after a check that the backward pass overwrote no input and no incoming gradient."""
         incoming = {incoming_name(name) for name in request.outputs}
-        allowed = {*self.forward.changed_inputs, *expected.changed, *self._clobbered_inputs()}
+        inputs_allowed_to_change = {
+            *self.forward.changed_inputs,
+            *expected.changed,
+            *self._overwritable_inputs(),
+        }
         for name in actual.changed:
             if name in incoming:
                 text = f"the backward pass overwrote {name}, which another branch of the graph may still need"
-                # A case that names a memory layout for the incoming gradients is a test of how they are treated.
+                # Only a case that names a memory layout for the incoming gradients is meant to test this strictly.
                 if incoming_layout_of(self.case):
                     return Verdict("fail", text, cause="input changed")
                 verdict.notes.append(text)
-            elif name not in allowed:
+            elif name not in inputs_allowed_to_change:
                 reason = f"the input {name} changed in the backward pass, and should not have"
                 return Verdict("fail", reason, cause="input changed")
         return verdict
 
-    def _clobbered_inputs(self) -> set[str]:
-        """Return the inputs that the kernel may use as its workspace, as its `clobbers=` declares."""
+    def _overwritable_inputs(self) -> set[str]:
+        """Return the inputs that the kernel may use as its workspace, as `@optrace.implements` declares."""
         record = self.case.record
         # An input that the case shows to be an output too is not workspace.
         return self.kernel.implementation.overwritable_inputs(record) - inputs_the_op_must_update(record)
 
     def _review_graphs(self, actual: ObservedGradients, expected: ObservedGradients, verdict: Verdict) -> Verdict:
-        """Add a note for each output that has a graph on only one side, so that no gradient was sent into it."""
+        """Return the verdict after a check for outputs that have a graph in only the kernel or only the reference."""
         for name in expected.outputs_with_graph:
             if name not in actual.outputs_with_graph:
                 text = f"{name} has no graph, and the reference's has"

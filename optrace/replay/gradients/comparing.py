@@ -1,10 +1,11 @@
-"""Comparing a kernel's gradients with a reference's, by the judge that compares results.
+"""Comparing a kernel's gradients with a reference's. Each gradient is judged as if it were the result of a call.
 
-A `GradientRequest` says which inputs get a gradient. *Precise* gradients are the reference's from float64 inputs, which
-a *nudge* or a *jitter* may change slightly. *Probes* are larger nudges, which show values that cancel inside the op.
-A *kink* is a point with several valid gradients, as `relu` has at 0. An `ObservedCall` holds one gradient here.
-`JudgingRules` say how values are compared; their `compute_dtype` is a lower precision that the kernel may compute in.
-An `ObservedValue` is one value that a call gave, with its description (`tensor`) and its values (`array`).
+*Precise* gradients are the reference's from float64 inputs. A `SmallChange` alters those inputs slightly, and is a
+*nudge* (of all float inputs), a *jitter* (of only some inputs), or None. *Probes* are larger nudges, which reveal
+values that cancel inside the op. A *kink* is a point with several valid gradients, as `relu` has at 0.
+
+An `ObservedValue` is one gradient here, and an `ObservedCall` holds it as a call's result. `JudgingRules` say how
+values are compared; their `compute_dtype` is a lower precision that the kernel may compute in.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,12 +30,13 @@ from optrace.replay.gradients.observing import ObservedGradients
 from optrace.replay.gradients.reference import SmallChange
 from optrace.replay.gradients.request import GradientRequest
 
-_OTHERS_NAMED = 5
-# What rounding may leave of a gradient that is zero in theory, in eps of the largest element of any gradient.
+_MOST_OTHER_FAILURES_NAMED = 5
+# Rounding may leave this much of a gradient that is zero in theory. The unit is the dtype's eps times the largest
+# element of any gradient.
 _NOISE_IN_EPS = 32
 _NOISE_IN_EPS_OF_16_BITS = 2
-_MOST_ELEMENTS_SEARCHED = 2**24  # The search for kinks takes about 150 bytes for each.
-_OTHER_GRADIENT = "other gradients than the reference's were accepted at or near a kink, such as relu's or a tie of max"
+_MOST_ELEMENTS_SEARCHED = 2**24  # The search for kinks takes about 150 bytes for each element.
+_KINK_NOTE = "other gradients than the reference's were accepted at or near a kink, such as relu's or a tie of max"
 
 
 @dataclass
@@ -47,8 +49,8 @@ class GradientComparison:
     inputs: CallInputs
     rules: JudgingRules
     # These run the reference again, and return None if it gives nothing. They are called only if needed.
-    observe_precisely: Callable[[SmallChange], ObservedGradients | None]
-    observe_as_usual: Callable[[], ObservedGradients | None]  # in the case's own precision, if `expected` is precise
+    observe_reference_in_double: Callable[[SmallChange], ObservedGradients | None]
+    observe_in_own_precision: Callable[[], ObservedGradients | None]  # only if `expected` is in float64
 
     def verdict(self) -> Verdict:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
@@ -59,7 +61,7 @@ class GradientComparison:
         return _combine(verdicts)
 
     def _review_failure(self, name: str) -> Verdict:
-        """Judge a gradient that has failed again, with the evidence that takes many more runs of the reference."""
+        """Return a second verdict on a gradient that has failed. It takes many more runs of the reference."""
         if self._is_only_noise(name):
             return Verdict("pass", notes=[f"the gradient of {name} is zero but for rounding noise"])
         kinks = self._elements_at_kinks.get(name)
@@ -69,7 +71,7 @@ class GradientComparison:
         is_valid = kinks.is_valid.reshape(self.inputs.tensors[name].shape)
         verdict = self._judge_input(name, is_valid, with_probes=not kinks.is_wrong.any())
         if is_valid.any():
-            verdict.notes.append(_OTHER_GRADIENT)
+            verdict.notes.append(_KINK_NOTE)
         return verdict
 
     def _judge_input(self, name: str, is_valid: Array | bool = False, with_probes: bool = False) -> Verdict:
@@ -83,13 +85,13 @@ class GradientComparison:
             gradient = _with_zeros_at(is_undefined | is_valid, self._gradient_in(observed, name))
             return ObservedCall({f"the gradient of {name}": gradient})
 
-        def as_evidence(observed: ObservedGradients | None) -> ObservedCall | None:
+        def as_optional_observation(observed: ObservedGradients | None) -> ObservedCall | None:
             return None if observed is None else as_observation(observed)
 
         def precise(nudge: InputNudge | None) -> ObservedCall | None:
-            # Any nudge that is not in these two lists is a probe.
+            # Any nudge that is in neither `SMALL_NUDGES` nor `LARGE_NUDGES` is a probe.
             is_allowed = with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES)
-            return as_evidence(self._remembered_precise(nudge)) if is_allowed else None
+            return as_optional_observation(self._cached_reference_in_double(nudge)) if is_allowed else None
 
         verdict = judge_call(
             as_observation(self.actual),
@@ -97,7 +99,7 @@ class GradientComparison:
             self.inputs,
             self._rules_for(name),
             precise,
-            lambda: as_evidence(self.observe_as_usual()),
+            lambda: as_optional_observation(self.observe_in_own_precision()),
         )
         if verdict.status == "fail" and name not in self.actual.gradients:
             verdict.reason = f"the gradient of {name} is missing: the backward pass gives it none"
@@ -107,9 +109,9 @@ class GradientComparison:
         return verdict
 
     @cached_property
-    def _remembered_precise(self) -> Callable[[SmallChange], ObservedGradients | None]:
-        """`observe_precisely` with a cache, since each input's gradient asks for the same nudges."""
-        return cache(self.observe_precisely)
+    def _cached_reference_in_double(self) -> Callable[[SmallChange], ObservedGradients | None]:
+        """`observe_reference_in_double` with a cache, since each input's gradient asks for the same nudges."""
+        return cache(self.observe_reference_in_double)
 
     def _rules_for(self, name: str) -> JudgingRules:
         """Return the rules for one input's gradient, which may be computed from values of a less precise dtype.
@@ -122,7 +124,7 @@ class GradientComparison:
         return replace(self.rules, compute_dtype=coarsest)
 
     def _gradient_in(self, observed: ObservedGradients, name: str) -> ObservedValue:
-        """Return the gradient of an input. To give none is the same as to give zeros."""
+        """Return the gradient of an input. A missing gradient counts as zeros."""
         if name in observed.gradients:
             return observed.gradients[name]
         tensor = self.inputs.tensors[name]
@@ -134,20 +136,21 @@ class GradientComparison:
         return as_numbers(array) if array is not None and array.shape == shape else np.full(shape, np.nan)
 
     def _is_only_noise(self, name: str) -> bool:
-        """Return whether an input's gradient is zero in theory, and the kernel's is what rounding leaves of that.
+        """Return whether an input's gradient is zero in theory, and the kernel's is only rounding noise.
 
-        An example is the bias of attention's keys. Its terms cancel, and are taken to be as large as the other
-        gradients. A gradient that is merely small differs in that it hardly changes when the inputs hardly do.
+        An example is the bias of attention's keys. The terms of its gradient cancel, and are assumed to be as large as
+        the other gradients. Noise changes completely when the inputs change very little. A gradient that is merely
+        small stays almost the same, which tells the two apart.
         """
         eps = coarsest_eps(self.request, self.inputs.tensors, self.rules.compute_dtype)
         largest = max(_largest_finite(self._numbers_in(self.expected, other)) for other in self.request.inputs)
         noise_in_eps = _NOISE_IN_EPS_OF_16_BITS if eps > DTYPES["float32"].eps else _NOISE_IN_EPS
         if not np.all(np.abs(self._numbers_in(self.actual, name)) <= noise_in_eps * eps * largest):
             return False
-        precise = self._numbers_in(self._remembered_precise(None) or self.expected, name)
+        precise = self._numbers_in(self._cached_reference_in_double(None) or self.expected, name)
         if not precise.any():
             return True
-        nearby = self.observe_precisely(Jitter(inputs_to_jitter(self.expected), seed=0, step=TINY_STEP))
+        nearby = self.observe_reference_in_double(Jitter(inputs_to_jitter(self.expected), seed=0, step=TINY_STEP))
         if nearby is None or _largest_finite(precise) > _NOISE_IN_EPS * DTYPES["float32"].eps * largest:
             return False
         return _largest_finite(self._numbers_in(nearby, name) - precise) > _largest_finite(precise) / 2
@@ -167,7 +170,7 @@ class GradientComparison:
             return np.where(is_defined, _flatten(self._numbers_in(observed, name) for name in sizes), 0.0)
 
         def gradients_at(jitter: Jitter) -> Array | None:
-            observed = self.observe_precisely(jitter)
+            observed = self.observe_reference_in_double(jitter)
             return None if observed is None else flat_gradients(observed)
 
         search = KinkSearch(
@@ -183,7 +186,7 @@ class GradientComparison:
 
 
 def inputs_to_jitter(expected: ObservedGradients) -> tuple[str, ...]:
-    """Return the inputs whose gradient is not all zeros. Any other may be a mask, which must keep its exact values."""
+    """Return the inputs whose gradient is not all zeros. The other inputs may be masks, which must not change."""
     arrays = {name: gradient.array for name, gradient in expected.gradients.items()}
     return tuple(name for name, array in arrays.items() if array is not None and as_numbers(array).any())
 
@@ -195,7 +198,7 @@ def coarsest_dtype(request: GradientRequest, inputs: dict[str, Tensor]) -> str:
 
 
 def coarsest_eps(request: GradientRequest, inputs: dict[str, Tensor], compute_dtype: str | None) -> float:
-    """Return the eps of that dtype, or of a less precise one in which the case lets the kernel compute."""
+    """Return the eps of `coarsest_dtype`, or that of `compute_dtype` if it is less precise."""
     return Arithmetic(compute_dtype).precision_of(DTYPES[coarsest_dtype(request, inputs)]).eps
 
 
@@ -225,9 +228,9 @@ def _combine(verdicts: dict[str, Verdict]) -> Verdict:
         first, *others = wrong
         reason = verdicts[first].reason
         if others:
-            reason += f"; also wrong for {', '.join(others[:_OTHERS_NAMED])}"
-        if len(others) > _OTHERS_NAMED:
-            reason += f" and {len(others) - _OTHERS_NAMED} more"
+            reason += f"; also wrong for {', '.join(others[:_MOST_OTHER_FAILURES_NAMED])}"
+        if len(others) > _MOST_OTHER_FAILURES_NAMED:
+            reason += f" and {len(others) - _MOST_OTHER_FAILURES_NAMED} more"
         return replace(verdicts[first], reason=reason, notes=[])
     for verdict in verdicts.values():
         if not verdict.passed:

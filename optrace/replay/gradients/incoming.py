@@ -1,10 +1,11 @@
-"""Incoming gradients: the seeded gradients that replay sends into a call's outputs.
+"""Incoming gradients: the random gradients, drawn from a fixed seed, that replay sends into a call's outputs.
 
-They are added to the case as further inputs. So they get all that an input gets: a guard against stray writes, a check
-that they stay as they were, and a version in float64.
+They are added to the case as further inputs. So they are treated like any input: they are checked for changes and for
+writes out of bounds, and can be converted to float64.
 
 An *incoming layout* says how they lie in memory. Autograd hands a backward pass whatever the next op gave, such as one
 broadcast number from `sum`. A case may name a layout in its `meta`, and the gradients are otherwise contiguous.
+
 A `Tensor` describes one tensor. A case's `source` is the object from which its values are read.
 """
 
@@ -99,7 +100,8 @@ class _ValuesWithIncoming:
 def _draw(gradient: Tensor, seed: int) -> Array:
     """Return normally distributed values, which repeat along each axis that is broadcast.
 
-    A repro script must draw the same values with any version of NumPy, which only `RandomState` promises.
+    The script that `optrace repro` writes must draw the same values with any version of NumPy. Only `RandomState`
+    promises that.
     """
     generator = np.random.RandomState(seed)
     shape = [size if stride else 1 for size, stride in zip(gradient.shape, gradient.element_strides, strict=True)]

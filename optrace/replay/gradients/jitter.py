@@ -1,7 +1,7 @@
 """Jitters: small random moves of a call's inputs, which show the gradients at points very near the recorded one.
 
-Unlike the *nudges* that measure an op's sensitivity, a jitter moves only some inputs, and may move zeros too.
-A case's `source` is the object from which its values are read.
+A jitter moves only the inputs that it names, and may move zeros too. A case's `source` is the object from which its
+values are read.
 """
 
 import zlib
@@ -15,20 +15,24 @@ from optrace.model.elements import Array
 from optrace.model.record import Tensor
 from optrace.store.case import Case
 
-TINY_STEP = 2.0**-20  # 8 eps of float32: more than its rounding, and still felt by a reference that works in float32
-NEAR_SHARE = 0.25  # how far the third point of a `JitterLine` is, as a share of one step
-_LINE_COUNT = 8
+# This is 8 eps of float32, so even a reference that works in float32 does not round the step away.
+TINY_STEP = 2.0**-20
+NEAR_POINT_FRACTION = 0.25  # how far the third point of a `JitterLine` is, as a fraction of one step
+_DIRECTION_COUNT = 8
 
 
 class Jitter(NamedTuple):
-    """A move of each element of the named inputs by `step * z` times its size. Each `z` is drawn from `seed`."""
+    """A move of each element of the named inputs by `step * z` times its size. Each `z` is a normal draw by `seed`."""
 
     inputs: tuple[str, ...]
     seed: int
     step: float
 
     def apply(self, name: str, values: Array) -> Array:
-        """Return the moved values of an input. Only a tiny step moves zeros, since rounding never does."""
+        """Return the moved values of an input.
+
+        Zeros move only for a step up to `TINY_STEP`. A larger step imitates rounding, which never changes a zero.
+        """
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         moves = self.step * generator.standard_normal(values.shape)
         if abs(self.step) > TINY_STEP:
@@ -39,7 +43,7 @@ class Jitter(NamedTuple):
 
 
 class JitterLine(NamedTuple):
-    """Three jitters in one direction: a step forward, a step back, and `NEAR_SHARE` of a step forward."""
+    """Three jitters in one direction: a step forward, a step back, and `NEAR_POINT_FRACTION` of a step forward."""
 
     forward: Jitter
     back: Jitter
@@ -49,8 +53,10 @@ class JitterLine(NamedTuple):
 def jitter_lines(inputs: tuple[str, ...], step: float) -> list[JitterLine]:
     """Return lines in several directions, with steps of this size."""
     return [
-        JitterLine(Jitter(inputs, seed, step), Jitter(inputs, seed, -step), Jitter(inputs, seed, NEAR_SHARE * step))
-        for seed in range(_LINE_COUNT)
+        JitterLine(
+            Jitter(inputs, seed, step), Jitter(inputs, seed, -step), Jitter(inputs, seed, NEAR_POINT_FRACTION * step)
+        )
+        for seed in range(_DIRECTION_COUNT)
     ]
 
 

@@ -1,4 +1,4 @@
-"""What the elements of an array are at points near the recorded inputs, and which of them jump there.
+"""The values of a gradient's elements at points near the recorded inputs, and which elements jump there.
 
 The points come in *lines* of three: a step forward, a step back, and part of a step forward. An element *jumps* if it
 changes abruptly along a line, as the gradient of `relu` does at 0.
@@ -7,9 +7,9 @@ changes abruptly along a line, as the gradient of `relu` does at 0.
 import numpy as np
 
 from optrace.model.elements import Array
-from optrace.replay.gradients.jitter import NEAR_SHARE
+from optrace.replay.gradients.jitter import NEAR_POINT_FRACTION
 
-SLACK = 1 / 8  # A difference of this share of a jump counts as none.
+IGNORED_SHARE_OF_JUMP = 1 / 8  # A difference below this fraction of a jump is ignored.
 
 
 class NearbyValues:
@@ -25,13 +25,13 @@ class NearbyValues:
         self.high = np.full_like(expected, -np.inf)
         self._sum = np.zeros_like(expected)
         self._sum_of_squares = np.zeros_like(expected)
-        self._bend = np.zeros_like(expected)  # the largest distance of a line's values from a straight line
+        self._largest_bend = np.zeros_like(expected)  # how far the three values of a line are from being linear
 
     def add_line(self, forward: Array, back: Array, near: Array) -> None:
         """Add the values at the three points of one line to the summary."""
-        # The point `near` lies `NEAR_SHARE` of a step forward.
-        near_if_straight = back + (1 + NEAR_SHARE) / 2 * (forward - back)
-        np.maximum(self._bend, np.abs(near - near_if_straight), out=self._bend)
+        # The point `near` lies `NEAR_POINT_FRACTION` of a step forward.
+        near_if_straight = back + (1 + NEAR_POINT_FRACTION) / 2 * (forward - back)
+        np.maximum(self._largest_bend, np.abs(near - near_if_straight), out=self._largest_bend)
         for values in (forward, back, near):
             differences = values - self._expected
             np.minimum(self.low, differences, out=self.low)
@@ -42,11 +42,14 @@ class NearbyValues:
 
     @property
     def span(self) -> Array:
+        """For each element, the distance between its lowest and its highest value."""
         return np.asarray(self.high - self.low)
 
     def find_jumps(self, step: float) -> Array:
         """Flag the elements that changed abruptly, and by more than a step of this size explains."""
-        return np.asarray(self._bend > np.maximum(SLACK * self.span, step * np.abs(self._expected)))
+        return np.asarray(
+            self._largest_bend > np.maximum(IGNORED_SHARE_OF_JUMP * self.span, step * np.abs(self._expected))
+        )
 
     def find_two_valued(self) -> Array:
         """Flag the elements that were at one end of their range at every point."""
@@ -54,9 +57,9 @@ class NearbyValues:
         mean_square = self._sum_of_squares / self._point_count
         # This is the mean of (value - low) * (high - value), in which a value at either end counts as 0.
         in_between = (self.low + self.high) * mean - self.low * self.high - mean_square
-        return np.asarray(in_between < np.square(SLACK * self.span))
+        return np.asarray(in_between < np.square(IGNORED_SHARE_OF_JUMP * self.span))
 
-    def widened_range(self, share: Array | float) -> tuple[Array, Array]:
-        """Return the range of each element's values and its expected one, with a margin of this share of its span."""
-        margin = share * self.span
+    def widened_range(self, margin_fraction: Array | float) -> tuple[Array, Array]:
+        """Return bounds for each element. They cover its values and its expected value, plus a fraction of `span`."""
+        margin = margin_fraction * self.span
         return self._expected + np.minimum(self.low, 0) - margin, self._expected + np.maximum(self.high, 0) + margin

@@ -1,8 +1,8 @@
-"""Running the forward and the backward pass of one implementation, on arguments that are already built.
+"""Running the forward and the backward pass of one kernel or reference, on arguments that are already built.
 
-A `GradientRequest` says which inputs get a gradient, and into which outputs an *incoming* gradient is sent. An output
-has a *graph* if its framework can send a gradient back from it. A *live* tensor is a framework's own object. A `Record`
-is the content of a case file.
+A `GradientRequest` says which inputs get a gradient, and into which outputs (`sent_to`) an *incoming* gradient is sent.
+An output has a *graph* if its framework can send a gradient back from it. A *live* tensor is a framework's own object.
+A `Record` is the content of a case file.
 """
 
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ class BothPasses:
     record: Record
     request: GradientRequest
     implementation: Implementation
-    function: Function  # the implementation's, or a compiled version of it
+    function: Function  # the implementation's function, or a compiled version of it
     device: str | None
     live: LiveTensors  # the case's inputs and the incoming gradients
     args: list[Any]
@@ -79,7 +79,11 @@ class BothPasses:
 
 
 def _differentiating_function(inputs: LiveTensors) -> Function:
-    """Return the function `differentiate` of the inputs' adapter. Raises `NoBackwardPass` if there is none."""
+    """Return the function `differentiate` of the adapter, optrace's interface to the framework of the inputs.
+
+    It takes a function and its inputs, and returns the outputs and a function that runs the backward pass. Raises
+    `NoBackwardPass` if the adapter lacks it.
+    """
     first, *others = inputs.values()
     adapter = adapters.adapter_of(type(first))
     if any(adapters.adapter_of(type(other)) is not adapter for other in others):
@@ -93,17 +97,18 @@ def _differentiating_function(inputs: LiveTensors) -> Function:
 def _tensors_by_path(result: Any, kernel_paths: tuple[str, ...]) -> dict[str, Any]:
     """Return the tensors in a live result, by the paths that their counterparts have in the kernel's result.
 
-    Results of the same structure pair by their paths, and all others by position.
+    This result may be the reference's. If it has the same paths as the kernel's, they are kept. Otherwise its values
+    get the kernel's paths by position.
     """
     if result is None or not kernel_paths:
         return {}
-    # `ArgumentScanner` collects the result's tensors in order, and gives a hashable description of the result, its key.
-    # `to_node` turns that into JSON. Its leaves, the values that are no containers, have paths like `result[0]`.
-    walk = ArgumentScanner()
-    (key,) = walk.scan([result])
-    nodes = dict(leaf_nodes(to_node(key), "result"))
+    # `ArgumentScanner` collects the result's tensors in order, and describes the structure around them.
+    # `to_node` turns that into JSON. Its leaves, the values that are not containers, have paths like `result[0]`.
+    scanner = ArgumentScanner()
+    (structure,) = scanner.scan([result])
+    nodes = dict(leaf_nodes(to_node(structure), "result"))
     if len(nodes) != len(kernel_paths):
         raise Unsupported(f"it returns {len(nodes)} values when it is differentiated, and not {len(kernel_paths)}")
     paths = nodes.keys() if nodes.keys() == set(kernel_paths) else kernel_paths
     tensor_paths = [path for path, node in zip(paths, nodes.values(), strict=True) if tag_of(node) == "tensor"]
-    return dict(zip(tensor_paths, walk.tensors, strict=False))
+    return dict(zip(tensor_paths, scanner.tensors, strict=False))

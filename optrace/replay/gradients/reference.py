@@ -1,8 +1,8 @@
-"""A gradient reference: something that can be asked which gradients a case's inputs should get.
+"""A gradient reference: the trusted source that says which gradients a case's inputs should get.
 
-A `GradientRequest` says which inputs get a gradient, and into which outputs one is sent. A *nudge* and a *jitter*
-each change the inputs slightly. A `StageMonitor` is told when the reference runs, so that a crash there is not blamed
-on the kernel.
+A `GradientRequest` says which inputs get a gradient, and into which outputs one is sent. A *nudge* changes all float
+inputs slightly, and a *jitter* changes only those that it names. A `StageMonitor` is told when the reference runs, so
+that a crash there is not blamed on the kernel.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from optrace.replay.gradients.request import GradientRequest
 from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.store.case import Case
 
-SmallChange: TypeAlias = InputNudge | Jitter | None
+SmallChange: TypeAlias = InputNudge | Jitter | None  # None leaves the inputs as they are.
 
 
 class GradientReference(Protocol):
@@ -35,7 +35,7 @@ class GradientReference(Protocol):
         """Return the gradients for the case's inputs."""
 
     def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
-        """Return the gradients for those inputs in double precision, after any change of their values."""
+        """Return the gradients for the case's inputs in double precision, after `change` is applied to them."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ class FunctionGradients:
         return self.implementation.is_builtin
 
     def observe(self, request: GradientRequest) -> ObservedGradients:
-        return self._run(self._case_for(request), request, ProcessStage.REFERENCE_BACKWARD)
+        return self._run(self._case_with_incoming_gradients(request), request, ProcessStage.REFERENCE_BACKWARD)
 
     def observe_in_double(self, request: GradientRequest, change: SmallChange) -> ObservedGradients:
-        case = self._case_for(request)
+        case = self._case_with_incoming_gradients(request)
         # `widen` returns the case in float64, and applies a nudge if it is given one.
         case = with_jitter(widen(case), change) if isinstance(change, Jitter) else widen(case, change)
         return self._run(case, request, ProcessStage.REFERENCE_IN_DOUBLE)
 
-    def _case_for(self, request: GradientRequest) -> Case:
+    def _case_with_incoming_gradients(self, request: GradientRequest) -> Case:
         # The gradients that are sent into the outputs become further inputs of the case.
         return with_incoming_gradients(self.case, request.outputs, is_contiguous=True)
 

@@ -20,11 +20,14 @@ from optrace.replay.gradients.passes import BothPasses
 from optrace.replay.gradients.request import GradientRequest
 from optrace.store.case import Case
 
-_ALL_TENSORS = "optrace_tensors"  # the keyword argument that has all of the case's tensors, by name
+_ALL_TENSORS = "optrace_tensors"  # the name of the keyword argument that has all of the case's tensors, by name
 
 
 def single_call_case(case: Case, request: GradientRequest) -> Case:
-    """Return the case for a `single_call`. The incoming gradients are among its inputs, and it has no outcome."""
+    """Return the case on which the result of `single_call` is run.
+
+    The incoming gradients are among its inputs. It has no outcome, since the recorded result does not apply.
+    """
     case = with_incoming_gradients(case, request.outputs)
     record = case.record
     kwargs = record.kwargs | {_ALL_TENSORS: {"dict": {name: {"tensor": name} for name in record.tensors}}}
@@ -62,5 +65,5 @@ def single_call(
 
 
 def _zeros_like(tensor: Tensor) -> Any:
-    """Return what stands for a gradient that was not given. It takes no time or memory to make."""
+    """Return zeros to stand for a missing gradient. They are one broadcast element, and so cost no time or memory."""
     return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tensor.shape)

@@ -1,6 +1,6 @@
 """A child process that runs users' kernels, as its parent sees it: it may answer, die or exit at any moment.
 
-Ready-made process pools do not serve here. They overlook a kernel that calls `exit(0)`, or they fail all their tasks
+The usual process pools cannot be used here. They overlook a kernel that calls `exit(0)`, or they fail all their tasks
 when one process dies.
 """
 
@@ -33,7 +33,7 @@ class ChildProcess:
     """Starts a process that runs `serve(progress, connection)`, and exchanges requests and answers with it.
 
     `progress` is shared memory in which the child writes what it is doing, and its deadline for that. With
-    `traces_crashes`, the child's output passes through this process, which keeps the end of it for `end_with_trace`.
+    `traces_crashes`, the child's output passes through this process, which keeps its last part for `end_with_trace`.
     """
 
     def __init__(
@@ -99,7 +99,10 @@ class ChildProcess:
         self._process.kill()
 
     def end_with_trace(self) -> CrashTrace | None:
-        """Return the stack and the last output of a child that has died or hangs, or None if they are not kept."""
+        """End a child that has died or hangs, and return its stack and its last output.
+
+        Without `traces_crashes`, do nothing and return None.
+        """
         if self._relay is None:
             return None
         if self.exit_code is None:
@@ -111,7 +114,7 @@ class ChildProcess:
     def close(self, grace_seconds: float = 0) -> None:
         """End the child. An idle one gets `grace_seconds` to exit by itself, and so to free what its kernels hold."""
         if grace_seconds:
-            self.send(None)
+            self.send(None)  # This asks the child to exit.
         self._pipe.close()
         self._process.join(grace_seconds)
         self.kill()
@@ -126,8 +129,8 @@ class ChildProcess:
 def _start_watchdog(pid: int) -> subprocess.Popen[bytes]:
     """Start a shell that kills a child and its process group when this process ends, however it ends.
 
-    The shell reads from a pipe, which the operating system then closes. A watcher inside the child would not do,
-    because a kernel can hold the GIL and ignore signals.
+    The shell waits on a pipe, which the operating system closes when this process ends. A watcher inside the child
+    would not do, because a kernel can hold the GIL and ignore signals.
     """
     script = f"read line; kill -s KILL -- -{pid} {pid}"
     quiet = subprocess.DEVNULL
@@ -137,7 +140,8 @@ def _start_watchdog(pid: int) -> subprocess.Popen[bytes]:
 def preload_in_fork_server(cases: Iterable[Case], modules: Iterable[str]) -> None:
     """Have the fork server import these modules, and the cases' frameworks, when it starts.
 
-    Each child then inherits them, so replacing one that crashed takes only milliseconds.
+    The fork server is the process from which each child is forked. A child inherits its imports, so replacing a child
+    that crashed takes only milliseconds.
     """
     tensors = [tensor for case in cases for _, tensor in case.record.all_tensors]
     named_frameworks = {tensor.framework for tensor in tensors}

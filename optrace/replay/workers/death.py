@@ -13,7 +13,7 @@ from optrace.store.case import Case
 
 @dataclass(frozen=True)
 class WorkerDeath:
-    """The end of a process, in place of the result for `case`."""
+    """How a worker process died or hung. A pool of workers returns this in place of the result for `case`."""
 
     case: Case
     exit_code: int | None  # For a signal, this is its number, negated. It is None if the process ran out of time.
@@ -31,7 +31,7 @@ class WorkerDeath:
         )
 
     def describe(self) -> str:
-        """Say what the function did, in words that follow "the kernel" or "the reference"."""
+        """Say how the process ended, in words that follow "the kernel" or "the reference"."""
         if self.device_fault:
             return f"faulted its device ({self.device_fault})"
         if self.exit_code is None:
@@ -44,9 +44,8 @@ class WorkerDeath:
         """Return the verdict on the case: `crash`, or `skipped` if the reference was running."""
         if self.is_in_reference:
             verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
-        elif (
-            self.stage is ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS
-        ):  # Its integer inputs were generated, and may be invalid.
+        elif self.stage is ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS:
+            # optrace generated the integer inputs, such as indices, and they may be invalid. The message says so.
             verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
         else:
             where = " in the backward pass" if self.stage is ProcessStage.KERNEL_BACKWARD else ""
@@ -57,10 +56,7 @@ class WorkerDeath:
         return verdict.for_case(self.case)
 
     def as_import_error(self, options: ReplayOptions) -> UsageError:
-        """Return the error for a death while the user's modules were imported. No case can run after that.
-
-        `options` has the user's options, among them the modules that were given as `--impl` and `--ref`.
-        """
+        """Return the error for a death while the user's modules were imported. No case can run after that."""
         modules = " or ".join(dict.fromkeys((*options.kernel_modules, *options.reference_modules)))
         if self.exit_code is None:
             # This is how long an import may go without making progress.

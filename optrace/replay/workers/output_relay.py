@@ -1,8 +1,8 @@
 """Keeping what a child process printed last, and its Python stack, so that a report can show them after a crash.
 
 The child writes its stdout, its stderr and its stack to three pipes. A thread in the parent passes the text on to the
-parent's own streams, and keeps the end of each. Before each case the child sends a mark, at which the parent forgets
-what it has kept.
+parent's own streams, and keeps the last part of each. Before each case, the child writes a null byte as a mark. When
+the parent reads that mark, it drops the text that it has kept.
 """
 
 import faulthandler
@@ -28,7 +28,7 @@ _NEW_CASE_MARK = b"\0"
 _BYTES_READ_AT_ONCE = 1 << 16
 _OUTPUT_BYTES_KEPT = 4000
 _STACK_BYTES_KEPT = 1 << 16
-_SECONDS_TO_DRAIN = 1.0  # A process that a kernel started may keep a pipe open for good.
+_SECONDS_TO_DRAIN = 1.0  # A process that a kernel started may keep a pipe open for ever.
 
 # `faulthandler` writes a line for each frame. Those of optrace and of multiprocessing only say how the kernel was run.
 _RUNNER_FOLDERS = (Path(__file__).parents[2], Path(multiprocessing.__file__).parent)
@@ -74,7 +74,7 @@ class _RelayedStream:
     last_bytes: bytes = b""
 
     def pass_on(self) -> None:
-        """Copy the text that is waiting in the pipe to the destination. Close the pipe if the child has."""
+        """Copy the text that waits in the pipe to the destination. Close the pipe if the child has closed its end."""
         text = os.read(self.pipe.fileno(), _BYTES_READ_AT_ONCE)
         if not text:
             self.pipe.close()
@@ -86,11 +86,14 @@ class _RelayedStream:
 
 
 class OutputRelay:
-    """The parent's part. Start the child with `serve_through_pipes` and `child_pipes`, and then call `start`."""
+    """Reads a child's three pipes in the parent process.
+
+    Start the child with `serve_through_pipes` and `child_pipes`, and then call `start`.
+    """
 
     def __init__(self) -> None:
-        # Python and C hold back what they print to a pipe, and a crash would lose it. The fork server, from which
-        # children start, reads this variable when it starts itself.
+        # Python and C buffer what they print to a pipe, and a crash would lose it. Children are forked from a server
+        # process, which reads this variable when it starts.
         os.environ["PYTHONUNBUFFERED"] = "1"
         stdout_reader, stdout_writer = multiprocessing.Pipe(duplex=False)
         stderr_reader, stderr_writer = multiprocessing.Pipe(duplex=False)

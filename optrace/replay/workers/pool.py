@@ -1,7 +1,8 @@
 """A pool of worker processes that runs any job on cases. A crash or a hang costs only the case that caused it.
 
-A `ChildProcess` is one worker process. It writes what it is doing (its *stage*), and its deadline, to `progress`, which
-is shared memory. A `WorkerDeath` says how a worker ended, and stands in place of the result for its case.
+A `ChildProcess` is one worker process. It writes what it is doing (its *stage*), and its deadline, to
+`shared_progress`, which is shared memory. A `WorkerDeath` says how a worker ended, and stands in place of the result
+for its case.
 """
 
 from collections import deque
@@ -27,10 +28,9 @@ _SECONDS_TO_EXIT = 1.0
 class WorkerPool:
     """Up to `size` workers. Each starts when it is first needed, and lasts until the pool is closed.
 
-    `options` has the user's options. A job is a function `job(executor, case)`, whose executor has imported the user's
-    modules and can run cases. A *batch* is several cases that are sent to a worker together. A worker that dies between
-    two batches is simply replaced, unless `reports_idle_deaths` is set: then its `WorkerDeath` is the result of the
-    next case.
+    A job is a function `job(executor, case)`, whose executor has imported the user's modules and can run cases. A
+    *batch* is several cases that are sent to a worker together. A worker that dies between two batches is simply
+    replaced, unless `reports_idle_deaths` is set: then its `WorkerDeath` is the result of the next case.
     """
 
     def __init__(
@@ -63,14 +63,14 @@ class WorkerPool:
             worker.close()
 
     def replace_workers(self) -> None:
-        """Give no more work to the present workers, because their state is in doubt."""
+        """Give no more work to the present workers, because a kernel may have damaged their processes."""
         while self._idle:
             self._idle.pop().close()
         self._retiring.update(self._busy)
 
     def run(self, job: Job[Result], case: Case) -> Result | WorkerDeath:
         """Return the job's result for one case, or how the worker died."""
-        (result,) = self.run_all(job, [case], 1)
+        (result,) = self.run_all(job, [case], case_count=1)
         return result
 
     def run_all(self, job: Job[Result], cases: Iterable[Case], case_count: int) -> Iterator[Result | WorkerDeath]:
@@ -108,33 +108,36 @@ class WorkerPool:
         """Wait a moment for workers that answer, die or run out of time. Then send out their unfinished cases."""
         ready = set(wait([handle for worker in self._busy for handle in worker.wait_handles], POLL_SECONDS))
         for worker, batch in list(self._busy.items()):
-            is_ready = bool(ready.intersection(worker.wait_handles))
-            if not (is_ready or worker.shared_progress.is_overdue()):
+            has_answered_or_died = bool(ready.intersection(worker.wait_handles))
+            if not (has_answered_or_died or worker.shared_progress.is_overdue()):
                 continue
             del self._busy[worker]
             is_reusable = False
             try:
-                is_reusable = self._collect(worker, batch, is_ready) and worker not in self._retiring
+                is_reusable = (
+                    self._collect_results(worker, batch, has_answered_or_died) and worker not in self._retiring
+                )
             finally:
                 self._release(worker, is_reusable)
             if not batch.is_finished:
                 self._dispatch(batch)
 
     def _release(self, worker: ChildProcess, is_reusable: bool) -> None:
+        """Keep the worker for later batches, or close it."""
         if is_reusable:
             self._idle.append(worker)
         else:
             self._retiring.discard(worker)
             worker.close()
 
-    def _collect(self, worker: ChildProcess, batch: Batch[Any], is_ready: bool) -> bool:
+    def _collect_results(self, worker: ChildProcess, batch: Batch[Any], has_answered_or_died: bool) -> bool:
         """Add the worker's results, or its death, to the batch. Return whether the worker can take more work."""
         answer: BatchAnswer | None = worker.receive()
         if answer is not None:
             batch.add_results(answer.results)
             return answer.is_process_undamaged  # This is false if a kernel may have damaged the process.
-        exit_code = worker.wait_for_exit() if is_ready else None
-        position, stage = worker.shared_progress.read()  # the position of the case that it was at, among those sent
+        exit_code = worker.wait_for_exit() if has_answered_or_died else None
+        position, stage = worker.shared_progress.read()  # `position` is the index of its current case in `next_cases`.
         if stage is ProcessStage.IDLE:
             position = 0  # It died before it began on this batch.
         device_fault = worker.shared_progress.read_device_fault()

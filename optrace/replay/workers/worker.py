@@ -1,7 +1,7 @@
 """What runs inside a worker process: it takes a job and a batch of cases, and answers with the job's results.
 
-A *job* is the function to run on each case. The *monitor* tells the parent process
-which stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
+A *job* is the function to run on each case. The *monitor* tells the parent process which stage of the work has begun,
+so that the parent can enforce timeouts and explain a crash.
 """
 
 import faulthandler
@@ -31,7 +31,8 @@ _SECONDS_FOR_NEW_THREADS = 0.25
 
 Result = TypeVar("Result")
 
-# An example is `Executor.judge`. An `Executor` runs cases in this process. A job and its result must be picklable.
+# An `Executor` has imported the user's modules, and runs cases in this process. One example of a job is
+# `Executor.judge`. A job and its result must be picklable.
 Job: TypeAlias = Callable[[Executor, Case], Result]
 
 
@@ -49,7 +50,7 @@ class _Worker:
 
     @cached_property
     def _executor(self) -> Executor:
-        """The executor, made on the first case so that an error in importing the user's modules becomes an answer."""
+        """The executor. It is made on the first case, so that the parent gets any import error as the answer."""
         return Executor(self._options, self.monitor)
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
@@ -89,17 +90,17 @@ def serve_jobs(options: ReplayOptions, progress: SharedProgress, parent: Connect
 def prepare_child_process() -> None:
     """Set this process up to run kernels on behalf of its parent."""
     os.setsid()  # The processes that kernels start join this one's group, and are killed with it.
-    if not faulthandler.is_enabled():  # It may already write to a pipe, for a report.
+    if not faulthandler.is_enabled():  # It may already be set up to write to a pipe, for a report.
         faulthandler.enable()
     adapters.set_worker_variables([])  # the environment variables that frameworks need whatever the cases are
-    gc.freeze()  # A framework's objects stay for good, so the garbage collector need not visit them again and again.
+    gc.freeze()  # A framework's objects are never freed, so the garbage collector need not visit them again and again.
     stack.turn_off()  # Calls in this process are never recorded.
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A process that is killed never flushes its buffer.
 
 
 def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor: StageMonitor) -> NoReturn:
-    """Answer the parent until it sends None or hangs up. An error that is meant for the user is sent as an answer."""
+    """Answer the parent until it sends None or closes the pipe. An `OptraceError` is sent to it as an answer."""
     while True:
         try:
             request = parent.recv()
@@ -111,6 +112,6 @@ def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor
             reply = pickle.dumps(answer(request))
         except OptraceError as error:
             reply = pickle.dumps(error)
-        # Not earlier, because a corrupted heap often shows only while the answer is pickled.
+        # The process counts as idle only now, because a corrupted heap often shows only while the answer is pickled.
         monitor.begin_stage(ProcessStage.IDLE)
         parent.send_bytes(reply)

@@ -1,9 +1,9 @@
-"""The filler: the value that a pool has in the rows that are not named, and the checks that it is still there.
+"""The filler: the value that a pool has in its untouched rows, and the checks that it is still there after a call.
 
-A *pool* is a tensor of which a call touches only some rows, the *named* ones. The kernel's filler is *poison*: a NaN,
-or an unlikely integer. So a read of another row shows in the result, and a write to one changes the filler. A
-reference's filler is an ordinary number. It may thus read all rows and mask them, and it never agrees with a kernel
-only because both gave NaN.
+A *pool* is a tensor, such as a KV cache, of which a call should touch only the rows that `Arg(rows=...)` names. For a
+kernel, the filler is *poison*: a NaN, or an unlikely integer. So a read of an untouched row shows in the result, and a
+write to such a row changes the filler. For a reference, the filler is an ordinary number. So the reference may read all
+rows and mask them, and it never agrees with a kernel only because both gave NaN.
 
 A `HostBlock` is the host memory from which the tensors of one storage are built. A `Tensor` is a description, and a
 *live* tensor is the framework's own object.
@@ -21,12 +21,13 @@ from optrace.replay.checking.poison import poison_element
 from optrace.runtime.memory import HostBlock, tensors_with_touched_rows
 from optrace.runtime.rows.live import read_rows
 
-NOT_NAMED = "which Arg(rows=...) does not name"
+UNTOUCHED_ROW_CLAUSE = "which Arg(rows=...) does not name"
 
-# This is exact in float16 and bfloat16, so a pool that was widened from those still looks as if it was.
+# This is exact in float16 and bfloat16. So in a pool that was converted from those to float64, all values still fit
+# the original dtype.
 _ORDINARY_FLOAT = 2.0**-14
-_ORDINARY_BYTE = b"\x01"  # for all other dtypes. Repeated, it is a valid boolean, and never a NaN.
-# The poison's elements differ in their low bits. Their number is a prime, so that most rows differ from each other, and
+_ORDINARY_BYTE = b"\x01"  # This fills all other dtypes. It is a valid boolean, and never makes a NaN.
+# The poison's elements differ in their low bits. Their count is a prime, so that most rows differ from each other, and
 # copying one row onto another is seen.
 _POISON_LOW_BITS = range(0x26, 0x26 + 23)
 _BYTES_READ_AT_ONCE = 8 << 20
@@ -36,7 +37,7 @@ def filler_for(pool: Tensor, is_poison: bool) -> bytes:
     """Return the bytes of the few elements that a pool's filler repeats."""
     if not is_poison:
         elements = [_ordinary_element(pool.dtype)]
-    elif DTYPES[pool.dtype].is_float_or_complex and pool.itemsize == 1:  # Such a float has hardly more than one NaN.
+    elif DTYPES[pool.dtype].is_float_or_complex and pool.itemsize == 1:  # An 8-bit float has only one or a few NaNs.
         elements = [poison_element(pool.dtype)]
     else:
         elements = [poison_element(pool.dtype, low_bits) for low_bits in _POISON_LOW_BITS]
@@ -57,19 +58,19 @@ def find_stray_write(block: HostBlock, ranges: Iterable[slice], read: Callable[[
     `ranges` cover all the bytes that may have been written, and `read` returns the bytes in a range after the call.
     """
     assert block.pattern is not None
-    # This is a second block, of zeros, in which `mark` sets the bytes of the named rows. Only those take memory.
-    is_named = HostBlock(block.tensors)
+    # In this second block, of zeros, `mark` sets the bytes that the call may write. Only those bytes take memory.
+    writable_bytes = HostBlock(block.tensors)
     for name in block.tensors:
-        is_named.mark(name)
+        writable_bytes.mark(name)
     # `used` is the slice of a block's bytes that its tensors lie in.
-    margin = block.used.start - is_named.used.start
+    margin = block.used.start - writable_bytes.used.start
     for piece in ranges:
         start, stop = max(piece.start, block.used.start), min(piece.stop, block.used.stop)
         if start >= stop:
             continue
         has_changed = read(slice(start, stop)) != _repeated(block.pattern, start, stop)
         if has_changed.any():
-            has_changed &= is_named.memory[start - margin : stop - margin] == 0
+            has_changed &= writable_bytes.memory[start - margin : stop - margin] == 0
             if has_changed.any():
                 return _describe_write(block, start + int(has_changed.argmax()))
     return None
@@ -86,13 +87,13 @@ def _describe_write(block: HostBlock, position: int) -> str:
     for name, pool in tensors_with_touched_rows(block.tensors).items():
         row = _row_at(pool, position - block.start(name))
         if row is not None:
-            return f"wrote to row {row} of {name}, {NOT_NAMED}"
+            return f"wrote to row {row} of {name}, {UNTOUCHED_ROW_CLAUSE}"
     return f"wrote between the elements of {' and '.join(block.tensors)}"
 
 
 def _row_at(pool: Tensor, distance: int) -> int | None:
     """Return the row of the element that lies this many bytes after the pool's first one, or None if none does."""
-    lowest, _ = pool.relative_byte_range  # It is below 0 if a stride is negative.
+    lowest, _ = pool.relative_byte_range  # the offset of its lowest byte, which is below 0 if a stride is negative
     rest = distance - lowest
     steps = [0] * len(pool.shape)
     for axis in sorted(range(len(pool.shape)), key=lambda axis: -abs(pool.byte_strides[axis])):
@@ -107,7 +108,8 @@ def _row_at(pool: Tensor, distance: int) -> int | None:
 def lacks_filler(tensor: Tensor, is_poison: bool, rows: Array) -> Array:
     """Return, for each of these rows of a result, whether it has an element that is not the filler.
 
-    A framework may copy a narrow float by way of float32, which changes the bits of a NaN. So any NaN matches there.
+    A framework may copy a narrow float by way of float32, which changes the bits of a NaN. So in such a dtype, any NaN
+    counts as poison.
     """
     elements = np.ascontiguousarray(rows).reshape(len(rows), -1)
     bits = np.dtype(f"u{min(tensor.itemsize, 8)}")
@@ -121,19 +123,19 @@ def lacks_filler(tensor: Tensor, is_poison: bool, rows: Array) -> Array:
     return np.asarray(differs.any(axis=1))
 
 
-def first_other_row(live: Any, tensor: Tensor, is_wrong: Callable[[Array], Array]) -> int | None:
-    """Return the first row that is not named and that `is_wrong` flags, or None. A few rows are read at a time."""
-    for indices in _batches_of_other_rows(tensor):
+def first_wrong_untouched_row(live: Any, tensor: Tensor, is_wrong: Callable[[Array], Array]) -> int | None:
+    """Return the first untouched row that `is_wrong` flags, or None. A few rows are read at a time."""
+    for indices in _batches_of_untouched_rows(tensor):
         flags = is_wrong(read_rows(live, indices))
         if flags.any():
             return indices[int(flags.argmax())]
     return None
 
 
-def _batches_of_other_rows(tensor: Tensor) -> Iterator[list[int]]:
+def _batches_of_untouched_rows(tensor: Tensor) -> Iterator[list[int]]:
     if not tensor.count:
         return
-    other_rows = np.setdiff1d(np.arange(tensor.shape[0]), tensor.touched_rows or ())
+    untouched_rows = np.setdiff1d(np.arange(tensor.shape[0]), tensor.touched_rows or ())
     batch_size = max(1, _BYTES_READ_AT_ONCE * tensor.shape[0] // tensor.nbytes)
-    for start in range(0, len(other_rows), batch_size):
-        yield other_rows[start : start + batch_size].tolist()
+    for start in range(0, len(untouched_rows), batch_size):
+        yield untouched_rows[start : start + batch_size].tolist()

@@ -1,6 +1,6 @@
-"""Recognising the results of a call that are pools themselves, so that only their named rows are read and compared.
+"""Recognising the results of a call that are pools themselves, so that only their touched rows are read and compared.
 
-A *pool* is a tensor of which a call touches only some rows, the *named* ones. Its other rows have a known value, the
+A *pool* is a tensor, such as a KV cache, of which a call touches only some rows. Its other rows have a known value, the
 *filler*. A result may be a view of a pool, or an updated copy of one, as a function in JAX returns it.
 
 A `Record` is the content of a case. A `Tensor` is a description, and a *live* tensor is the framework's own object. A
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from optrace.model.errors import Unsupported
 from optrace.model.nodes import leaf_nodes, tag_of
 from optrace.model.record import CallOutcome, JsonNode, Record, Rows, Tensor
-from optrace.replay.calling.pools.filler import NOT_NAMED, first_other_row, lacks_filler
+from optrace.replay.calling.pools.filler import UNTOUCHED_ROW_CLAUSE, first_wrong_untouched_row, lacks_filler
 from optrace.runtime import adapters
 from optrace.runtime.memory import key_and_unique_address
 from optrace.runtime.rows.indices import some_other_rows
@@ -32,23 +32,23 @@ class BuiltPool(NamedTuple):
 
 
 @dataclass
-class PoolResults:
-    """Finds the named rows of one call's results. A `Rows` lists them, and with no indices it forbids any reading.
+class PoolsAmongResults:
+    """Finds which rows to read of each result of one call. A `Rows` without indices means that none may be read.
 
-    Afterwards, `stray_writes` describes each copy of a pool that has lost some of its filler.
+    Afterwards, `stray_writes` has a message for each copy of a pool in which the call changed the filler.
     """
 
     record: Record
     pools: list[BuiltPool]
-    is_poison: bool  # whether the filler is NaN, and not an ordinary number
+    is_filler_poison: bool  # whether the filler is NaN, and not an ordinary number
     stray_writes: list[str | None] = field(default_factory=list)
 
     def rows_of_result(self, tensors: dict[str, Any]) -> dict[str, Rows]:
-        """Return the rows of those live tensors in the call's result that have any. Both mappings are by path."""
+        """Take the live tensors of the call's result by path, and return the touched rows of those that are pools."""
         outcome = self.record.outcome or CallOutcome()
         return self._find_rows(tensors, leaf_nodes(outcome.result, "result"))
 
-    def rows_of_stored(self, tensors: dict[str, Any]) -> dict[str, Rows]:
+    def rows_of_stored_tensors(self, tensors: dict[str, Any]) -> dict[str, Rows]:
         """Do what `rows_of_result` does, for the tensors that the call put into its arguments."""
         outcome = self.record.outcome or CallOutcome()
         return self._find_rows(tensors, outcome.stored.items())
@@ -64,13 +64,13 @@ class PoolResults:
             if rows is not None:
                 rows_by_path[path] = rows
                 if rows.is_copy:
-                    self.stray_writes.append(self._find_lost_filler(path, live, replace(tensor, rows=rows)))
+                    self.stray_writes.append(self._find_changed_filler(path, live, replace(tensor, rows=rows)))
         return rows_by_path
 
     def _pair_with_recorded(
         self, paths: list[str], recorded_leaves: Iterable[tuple[str, JsonNode]]
     ) -> dict[str, Tensor]:
-        """Return the recorded tensor for each path. They pair by path, or else by position."""
+        """Return the recorded tensor for each path. If the recorded paths are different ones, they pair by position."""
         names = {path: leaf["tensor"] for path, leaf in recorded_leaves if tag_of(leaf) == "tensor"}
         if names.keys() != set(paths) and len(names) == len(paths):
             names = dict(zip(paths, names.values(), strict=True))
@@ -85,38 +85,47 @@ class PoolResults:
         return tensor
 
     def _rows_of_view(self, live: Any, tensor: Tensor) -> Rows | None:
-        """Return the rows of a result that lies in a pool's memory. Return None if it can be read whole."""
+        """Return the rows to read of a result that lies in a pool's memory. Return None if it can be read whole."""
         _, address = key_and_unique_address(adapters.load(tensor.framework), live, tensor.device)
-        around = [pool for pool in self.pools if _lies_in(pool, address)]
-        for pool in around:
+        containing_pools = [pool for pool in self.pools if _lies_in(pool, address)]
+        for pool in containing_pools:
             if address == pool.address and tensor.has_same_rows_as(pool.tensor):
                 return pool.tensor.rows
-        is_too_large = bool(around) and all(tensor.nbytes > pool.tensor.cut_to_touched_rows.nbytes for pool in around)
+        is_too_large = bool(containing_pools) and all(
+            tensor.nbytes > pool.tensor.cut_to_touched_rows.nbytes for pool in containing_pools
+        )
         return Rows() if is_too_large else None
 
     def _rows_of_new_tensor(self, live: Any, tensor: Tensor, recorded: Tensor | None) -> Rows | None:
-        """Return the recorded result's rows. If the case does not say, return those of a pool that was copied."""
+        """Return the rows to read of a result that has its own memory, or None if it can be read whole.
+
+        They are the touched rows of the recorded result. If the case does not say, and the result looks like a copy of
+        a pool, they are the touched rows of that pool.
+        """
         if recorded is not None and recorded.touched_rows is not None:
             return recorded.rows if tensor.shape[:1] == recorded.shape[:1] else None
         if recorded is not None and recorded.has_values:
             return None
         for pool in (built.tensor for built in self.pools):
-            if pool.rows and tensor.shape == pool.shape and self._has_some_filler(live, tensor, pool):
+            if pool.rows and tensor.shape == pool.shape and self._has_filler_in_sampled_rows(live, tensor, pool):
                 return replace(pool.rows, is_copy=True)
         return None
 
-    def _has_some_filler(self, live: Any, tensor: Tensor, pool: Tensor) -> bool:
-        sample = some_other_rows(pool.touched_rows or (), pool.shape[0])
+    def _has_filler_in_sampled_rows(self, live: Any, tensor: Tensor, pool: Tensor) -> bool:
+        sampled_rows = some_other_rows(pool.touched_rows or (), pool.shape[0])
         try:
-            return bool(sample) and not lacks_filler(tensor, self.is_poison, read_rows(live, sample)).all()
+            return (
+                bool(sampled_rows)
+                and not lacks_filler(tensor, self.is_filler_poison, read_rows(live, sampled_rows)).all()
+            )
         except Unsupported:
             return False
 
-    def _find_lost_filler(self, path: str, live: Any, tensor: Tensor) -> str | None:
+    def _find_changed_filler(self, path: str, live: Any, tensor: Tensor) -> str | None:
         if not any((pool.tensor.dtype, pool.tensor.shape) == (tensor.dtype, tensor.shape) for pool in self.pools):
-            return None  # A conversion changes the filler. If it is wrong, the check of dtypes will say so.
-        row = first_other_row(live, tensor, partial(lacks_filler, tensor, self.is_poison))
-        return None if row is None else f"changed row {row} in {path}, {NOT_NAMED}"
+            return None  # Another dtype changes the filler's bits. A wrong dtype is reported by a later check.
+        row = first_wrong_untouched_row(live, tensor, partial(lacks_filler, tensor, self.is_filler_poison))
+        return None if row is None else f"changed row {row} in {path}, {UNTOUCHED_ROW_CLAUSE}"
 
 
 def _lies_in(pool: BuiltPool, address: int) -> bool:

@@ -1,9 +1,9 @@
 """How a kernel and a reference are run differently on a case that has pools.
 
-A *pool* is a tensor of which a call touches only some rows, the *named* ones. On the host, its other rows cost no
-memory. On a device, and in a copy or a gradient of the pool, they do, and in float64 they cost up to eight times as
-much. A *widened* case is one whose floats were made float64. An `ObservedCall` holds all that one call returned or
-changed, and its `out_of_bounds_write` says where the call wrote outside its tensors.
+A *pool* is a tensor, such as a KV cache, of which a call touches only some rows. On the host, its untouched rows cost
+no memory. On a device, and in a copy or a gradient of the pool, they do cost memory, and up to eight times as much in
+float64. A *widened* case is one whose floats were made float64. An `ObservedCall` holds all that one call returned or
+changed.
 """
 
 from collections.abc import Iterable
@@ -29,9 +29,10 @@ class PoolRules:
 
     @property
     def uses_poison(self) -> bool:
-        """Whether the rows that are not named get NaN, and not an ordinary number.
+        """Whether the untouched rows are filled with NaN, and not with an ordinary number.
 
-        A reference gets NaN only if replay has had to guess the named rows, so that its result shows a wrong guess.
+        A reference gets NaN only if replay had to guess which rows the call touches. A wrong guess then shows as NaN in
+        the reference's result.
         """
         is_guess = any(tensor.rows and tensor.rows.is_guess for tensor in self.case.record.tensors.values())
         return is_guess or not self.is_reference
@@ -48,10 +49,11 @@ class PoolRules:
             raise Unsupported("a copy of its pool in float64 would take too much memory")
         return "cpu"
 
-    def review(self, observation: ObservedCall, stray_write: str | None) -> None:
-        """Make a write to a row that is not named the observation's overrun.
+    def report_use_of_untouched_rows(self, observation: ObservedCall, stray_write: str | None) -> None:
+        """Put `stray_write`, a message about a write to an untouched row, into the observation as out of bounds.
 
-        Raises `Unsupported` if a reference has touched such a row, since the case then lacks what the call needs.
+        Raises `Unsupported` if a reference has read or written such a row, since the case then lacks values that the
+        call needs.
         """
         observation.out_of_bounds_write = stray_write or observation.out_of_bounds_write
         if not self.is_reference:
