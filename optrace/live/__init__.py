@@ -1,1 +1,4 @@
-"""`optrace watch`: judging each call while the program runs. This is the one place where recording meets replay."""
+"""`optrace watch`, which judges each call of an operator while the program runs.
+
+It gets the calls from the package `recording`, and judges them with the package `replay`.
+"""

@@ -1,8 +1,4 @@
-"""`optrace.watch`, which judges the calls of a `with` block as they happen.
-
-A `Watcher` does the judging, and `observe` passes it the block's calls. A `ProgramScope` keeps the program's `sys.path`
-and packages apart from those of the kernels' modules. A `MaskLike` is one or more patterns for the names of ops.
-"""
+"""`optrace.watch`, which judges the operator calls of a `with` block as they happen."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -20,13 +16,13 @@ from optrace.model.scope.numbers import NumbersLike
 from optrace.recording.control import observe
 from optrace.replay.binding.program_scope import ProgramScope
 
-UserCode: TypeAlias = ModuleType | str | os.PathLike[str]  # a module, its name, or its file
+UserModule: TypeAlias = ModuleType | str | os.PathLike[str]  # a module, its name, or its file
 
 
 @contextmanager
 def watch(
-    impl: UserCode | Iterable[UserCode] | None = None,
-    ref: UserCode | Iterable[UserCode] | None = None,
+    impl: UserModule | Iterable[UserModule] | None = None,
+    ref: UserModule | Iterable[UserModule] | None = None,
     *,
     swap: bool = False,
     nan: bool = False,
@@ -39,25 +35,42 @@ def watch(
     modules: ModulesLike = None,
     ranks: NumbersLike = None,
 ) -> Iterator[WatchResults]:
-    """Judge the calls of this thread or task inside a `with` block, and write those that fail as cases.
+    """Judge the calls of this thread or task inside a `with` block, and write those that fail as test cases.
 
-    `impl` has the kernels to judge, and `ref` the references or the word "float64". Whichever is missing is the
-    program's own op. With `swap`, the program goes on with the kernels' results. `nan` names the first call that makes
-    a NaN. `sample` judges that many calls of each signature, and then ever fewer. The other arguments are `capture`'s.
+    `impl` has the kernels to judge. `ref` has the reference functions to compare them with, or is the word "float64",
+    which means the same op in double precision. If either is not given, the op that the program called takes its place.
+    `criteria` sets thresholds for errors, as in "diff1=3e-3".
 
-    The `with` statement gives the results. They are true only if something was judged and nothing failed.
+    With `swap`, the program goes on with the kernels' results. With `nan`, the first call that makes a NaN is reported.
+    With `sample=N`, the first N calls of each op with the same shapes, dtypes and other arguments are judged, and later
+    ones less and less often.
+
+    `hooks` names the frameworks whose built-in ops are watched too, such as "torch". `dir` is the folder for the cases.
+    `ops`, `steps`, `modules` and `ranks` limit the watch to some op names or patterns, turns of the program's main
+    loop, layers of the model, and processes of a distributed job.
+
+    The `with` statement gives a `WatchResults`, which is true only if something was judged and nothing failed.
     """
-    options = WatchOptions(_listed("impl", impl), _listed("ref", ref), swap, nan, sample, criteria)
+    options = WatchOptions(
+        _as_module_tuple("impl", impl),
+        _as_module_tuple("ref", ref),
+        swap=swap,
+        nan=nan,
+        sample=sample,
+        criteria=criteria,
+    )
+    # The scope holds the program's `sys.path` and packages, so that importing the kernels does not change them.
     watcher = Watcher(options, ProgramScope.current())
     watcher.load_modules()
     try:
+        # This passes each call in the block to the watcher.
         with observe(watcher, dir=dir, ops=ops, hooks=hooks, steps=steps, modules=modules, ranks=ranks):
             yield watcher.results
     finally:
         watcher.finish()
 
 
-def _listed(argument: str, given: UserCode | Iterable[UserCode] | None) -> tuple[str | ModuleType, ...]:
+def _as_module_tuple(argument: str, given: UserModule | Iterable[UserModule] | None) -> tuple[str | ModuleType, ...]:
     """Return one module or several as a tuple, with paths as text. Raises `UsageError` for anything else."""
     if given is None:
         return ()

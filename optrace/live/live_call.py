@@ -1,7 +1,7 @@
-"""A call of the running program, and its description.
+"""A call of an operator that the running program makes: its arguments, its place, and a description of its inputs.
 
-A signature describes a call's inputs without the tensors' values, and is shared by all calls that are alike. A *hint*
-is what the user says of an argument with `optrace.Arg`. A *step* is one turn of the program's main loop.
+A *signature* is one op with one set of shapes, dtypes and other arguments. It has no values of tensors, so many calls
+share it.
 """
 
 import time
@@ -26,17 +26,20 @@ from optrace.store.log.logged_call import shorten_site
 class PlaceInProgram(msgspec.Struct, frozen=True, gc=False):
     """Where and when the program made a call."""
 
-    file: str  # empty if that is unknown
+    file: str  # empty if the caller is unknown
     line: int
     module: str  # the path of the model's layer, such as "layers.3.mlp"
-    step: int
+    step: int  # the turn of the program's main loop
 
     def log_line(self, number: int, op: str, case_id: str, addresses: list[int]) -> CallBegin:
-        """Return the line for the call log that says that this thread begins a call here and now."""
+        """Return the line for the log of calls which says that this thread begins a call here and now.
+
+        `number` is the call's number in this process, and `addresses` are those of its input tensors.
+        """
         return CallBegin(
             number,
             time.time_ns(),
-            get_ident(),
+            get_ident(),  # of this thread
             op,
             case_id,
             addresses,
@@ -64,31 +67,38 @@ class DescribedInputs(msgspec.Struct, gc=False):
     signature: Signature
     tensors: list[Any]
     addresses: list[int]
-    scanner: CallScanner  # lists each occurrence of a tensor in the arguments, also where one is passed twice
-    rows: CallRows | None = None  # set by `find_rows`, if the call touches only some rows of a tensor
+    # The scanner has gone through the arguments. Its `tensors` lists a tensor twice if the call passes it twice.
+    scanner: CallScanner
+    rows: CallRows | None = None  # set by `find_touched_rows`
 
     def one_tensor_per_device(self) -> list[Any]:
         """Return one input on each device that the call uses, other than the host."""
         return [self.scanner.tensors[index] for index in self.signature.one_index_per_device]
 
-    def find_rows(self) -> None:
-        """Read the call's hints `Arg(rows=...)` into `rows` and `signature`. The call must not have run yet."""
+    def find_touched_rows(self) -> None:
+        """Find the rows of large tensors that the call will touch, and put them into `rows` and `signature`.
+
+        The user names those rows with `optrace.Arg(rows=...)`, in the op's `hints`. The call must not have run yet.
+        """
         op = self.signature.op
-        self.rows = CallRows(self.signature, self.scanner.hints if callable(op.hints) else op.hints, self.tensors)
+        # If a function computes the hints for each call, the scanner has kept its result.
+        hints = self.scanner.hints if callable(op.hints) else op.hints
+        self.rows = CallRows(self.signature, hints, self.tensors)
         self.signature = self.rows.signature
 
 
 def describe_inputs(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None
 ) -> DescribedInputs:
-    """Return a call's signature and its distinct tensors."""
+    """Return a call's signature and its distinct tensors. The arguments are as in the fields of `LiveCall`."""
     scanner = CallScanner()
     # The key is a hashable summary of the call, without its tensors' values.
     if op.has_plain_arguments and not kwargs and not params:  # the usual case, which is quicker
         key: CallKeyFields = (op, scanner.scan(args))
     else:
         key = full_key(op, args, kwargs, params, scanner)
-    signature = signature_of(key, scanner, True)  # True keeps the strings inside objects, which a kernel may need.
+    # Strings inside objects are kept, because a kernel may need them.
+    signature = signature_of(key, scanner, keeps_texts=True)
     tensors, addresses = scanner.tensors, scanner.addresses
     if len(tensors) != len(signature.tensors):  # A tensor is passed twice.
         tensors, addresses = signature.one_per_tensor(tensors), signature.one_per_tensor(addresses)
@@ -99,13 +109,13 @@ class LiveCall(msgspec.Struct):
     """A call that the program is making."""
 
     op: Op
-    function: Callable[..., Any]  # the program's own
+    function: Callable[..., Any]  # the function that the program called
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    params: Mapping[str, Any] | None  # named values that belong to the call beside its arguments
+    params: Mapping[str, Any] | None  # further named values that belong to the call, besides its arguments
     caller: FrameType | None
-    module: str
-    settings: Settings  # among them, the folder for cases and the limit on its size
+    module: str  # the path of the model's layer that makes the call
+    settings: Settings  # such as the folder for test cases, and the limit on its size
 
     def place(self) -> PlaceInProgram:
         caller = self.caller
@@ -117,7 +127,10 @@ class LiveCall(msgspec.Struct):
         return describe_inputs(self.op, self.args, self.kwargs, self.params)
 
     def track_stored_tensors(self, signature: Signature) -> StoredTensors | None:
-        """Return an object that will list the tensors which the call puts into its arguments, if it could put any."""
+        """Return an object that will list the tensors which the call stores in its arguments, as in a cache.
+
+        Return None if no argument is a container, such as a list or an object, in which a tensor could be stored.
+        """
         if not signature.container_positions:
             return None
         return StoredTensors(signature.container_positions, (*self.args, *self.kwargs.values()))

@@ -1,12 +1,10 @@
-"""Making a case in memory from a call that has just run, without copying or hashing its tensors.
+"""Making a test case in memory from a call that has just run, without copying or hashing its tensors.
 
-A *live* tensor is a framework's own object, and a `Tensor` is only its description. A signature describes a call's
-inputs, or its outputs, without their values. A *pool* is a large tensor of which a call touches only some rows.
+A *live* tensor is a framework's own object, and a `Tensor` is only its description. A *signature* describes a call's
+inputs, or its outputs, without their values. A *record* is the content of a case, as its file would have it.
 
-A case's `record` is its content, and its `CallOutcome` is what the call gave. `StoredValues` says where a tensor's
-values are, or why they are omitted; `tensor.stored_values` gives it. A pool's description has `rows` set, and
-`touched_rows` if those are known. An `ArgumentScanner` collects the tensors in nested values, and
-`signature.one_per_tensor` drops the repeats from such a list.
+A *pool* is a large tensor of which a call touches only some rows, such as a paged KV cache. Its description has `rows`
+set, and has their indices in `touched_rows` if they are known.
 """
 
 from collections.abc import Mapping
@@ -30,7 +28,7 @@ _WRITE_ONLY = StoredValues(omitted="the op only writes it")
 
 @dataclass
 class CallOutputs:
-    """All that one run of a function gave."""
+    """The outputs of one run of a function: what it returned, and the tensors that it stored in its arguments."""
 
     signature: OutputSignature
     tensors: list[Any]  # a live tensor with the values of each of the signature's tensors
@@ -39,34 +37,36 @@ class CallOutputs:
     def describe(
         cls, inputs: DescribedInputs, given: list[Any], result: Any, stored: Mapping[str, Any] | None
     ) -> "CallOutputs":
-        """Describe what a function returned, and the tensors that it `stored` in its arguments, by path.
+        """Describe what a function returned, and the tensors that it stored in its arguments.
 
-        `given` has the live tensor that the function got for each input: the program's own, or a copy.
+        `given` has the live tensor that the function got for each input: the program's tensor, or a copy of it.
+        `stored` has the stored tensors by their paths, such as "cache.keys[0]".
         """
         given_by_id = dict(zip(map(id, inputs.tensors), given, strict=True))
-        # It goes through the inputs first, since an output may be an input or a view of one.
+        # In this list, a tensor that the call passes twice appears twice.
+        tensors_in_arguments = inputs.scanner.tensors[: len(inputs.signature.descriptions)]
+        # A scanner collects the tensors in nested values. It gets the inputs first, since an output may view an input.
         scanner = ArgumentScanner()
-        scanner.scan(
-            [given_by_id[id(tensor)] for tensor in inputs.scanner.tensors[: len(inputs.signature.descriptions)]]
-        )
+        scanner.scan([given_by_id[id(tensor)] for tensor in tensors_in_arguments])
         signature = inputs.signature.outputs_of(result, stored, scanner)
-        tensors = signature.one_per_tensor(scanner.tensors)
-        if inputs.rows is None:
+        tensors = signature.one_per_tensor(scanner.tensors)  # drops the repeats
+        if inputs.rows is None:  # No input is a pool.
             return cls(signature, tensors)
         signature = inputs.rows.describe_outputs(signature, tensors)
         return cls(signature, list(map(_values_of_output, tensors, signature.tensors.values())))
 
 
 def _values_of_output(live: Any, tensor: Tensor) -> Any:
-    """Return the live tensor, or a copy of its rows if it is a pool, whose memory will soon get other values."""
+    """Return the live tensor. For a pool, return a copy of its touched rows, which will soon be overwritten."""
     return live if tensor.touched_rows is None else read_elements(live, tensor)
 
 
 @dataclass(frozen=True)
 class _LiveValues:
-    """The source of a case's values that reads each from a live tensor, only when it is asked for."""
+    """A source of the values of a case's tensors. It reads them from live tensors, only when they are asked for."""
 
-    tensors: list[Any]  # The `file` of a description's `StoredValues` is an index into this list.
+    # In a case on disk, `stored_values.file` names the file with a tensor's values. Here it is an index into this list.
+    tensors: list[Any]
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
         index = tensor.stored_values.file
@@ -76,8 +76,8 @@ class _LiveValues:
         return adapters.load(adapters.describe(live).framework).read(live)
 
     def add(self, tensor: Tensor, live: Any) -> Tensor:
-        """Return the description with values, which will be read from this live tensor."""
-        if tensor.unsupported:
+        """Keep the live tensor, and return its description with a reference to it, or with why it cannot be read."""
+        if tensor.unsupported:  # This names its kind, such as "a nested tensor".
             return replace(tensor, values=StoredValues(omitted=f"it is {tensor.unsupported}"))
         if tensor.rows is not None and tensor.touched_rows is None:
             return replace(tensor, values=StoredValues(omitted="it is not known which of its rows the call touches"))
@@ -94,10 +94,10 @@ def case_without_values(signature: Signature) -> Case:
 
 
 def make_case(inputs: DescribedInputs, before: list[Any], outputs: CallOutputs | str, changed: dict[int, Any]) -> Case:
-    """Return the case of a call. Its values stay in the live tensors, so it is valid only until those change.
+    """Return the case of a call. The case reads the live tensors, so it is valid only until they change.
 
-    `before` has a live tensor with the values that each input had before the call. `changed` has the values afterwards
-    of the inputs that the call wrote, by their index. For a pool, both have only its rows. If the call raised,
+    `before` has a live tensor with the values that each input had before the call. `changed` has the new values of the
+    inputs that the call wrote, by their index. For a pool, both have only its touched rows. If the call raised,
     `outputs` is the exception as text.
     """
     signature = inputs.signature
@@ -116,15 +116,16 @@ def make_case(inputs: DescribedInputs, before: list[Any], outputs: CallOutputs |
 def _describe_outcome(
     inputs: DescribedInputs, outputs: CallOutputs, changed: dict[int, Any], source: _LiveValues
 ) -> CallOutcome:
+    """Return what the call returned and changed, as a case records it. Its live tensors are added to `source`."""
     described = outputs.signature.outcome
     new_tensors = zip(described.tensors.items(), outputs.tensors, strict=True)
     named_inputs = list(inputs.signature.tensors.items())
     changed_tensors = {}
     for index, live in changed.items():
         name, tensor = named_inputs[index]
-        now = adapters.describe(live)
-        if tensor.touched_rows is None and (now.shape, now.dtype) != (tensor.shape, tensor.dtype):  # It was resized.
-            changed_tensors[name] = source.add(now, live)
+        current = adapters.describe(live)
+        if tensor.touched_rows is None and (current.shape, current.dtype) != (tensor.shape, tensor.dtype):
+            changed_tensors[name] = source.add(current, live)  # The call has resized the input.
         else:
             changed_tensors[name] = source.add(tensor, live)
     tensors = {name: source.add(tensor, live) for (name, tensor), live in new_tensors}

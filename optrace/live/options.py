@@ -1,8 +1,7 @@
-"""The options of a watch, and the variable through which `optrace watch` passes them to the program's processes.
+"""The options of `optrace watch`, which judges a program's operator calls while the program runs.
 
-This module loads while the watched program starts, so it imports only the standard library.
-
-A *watch* judges a program's calls while it runs.
+The command passes them to the program's processes in an environment variable. This module loads while the program
+starts, so it imports no third-party package.
 """
 
 import json
@@ -20,12 +19,15 @@ class WatchOptions:
     """What to judge, and how."""
 
     impl: tuple[str | ModuleType, ...] = ()  # the modules with the kernels to judge, or their names or files
-    ref: tuple[str | ModuleType, ...] = ()  # the same for the references. One may be the word "float64".
+    # the modules with the reference functions. The word "float64" stands for the same op in double precision.
+    ref: tuple[str | ModuleType, ...] = ()
     swap: bool = False  # whether the program goes on with the kernels' results
     nan: bool = False  # whether to look for the first call that makes a NaN or an Inf
-    sample: int | None = None  # how many calls of each signature are judged before ever fewer are; None judges all
-    criteria: str | None = None  # thresholds for errors, as in "diff1=3e-3", in place of the default criterion
-    counts_folder: str | None = None  # where each process leaves its counts of verdicts for the command to read
+    # How many calls of an op with the same shapes, dtypes and other arguments are all judged. Later ones are judged
+    # less and less often. With None, every call is judged.
+    sample: int | None = None
+    criteria: str | None = None  # thresholds for errors, as in "diff1=3e-3", in place of the default limits
+    counts_folder: str | None = None  # where each process writes its counts of verdicts, for the command to read
 
     def __post_init__(self) -> None:
         if self.swap and not self.impl:
@@ -35,7 +37,7 @@ class WatchOptions:
 
     @property
     def compares_values(self) -> bool:
-        """Whether results are compared with those of a second call. If not, they are only searched for NaNs."""
+        """Whether each result is compared with another function's result. If not, it is only searched for NaNs."""
         return bool(self.impl or self.ref) or not self.nan
 
     def to_text(self) -> str:

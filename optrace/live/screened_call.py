@@ -1,7 +1,8 @@
-"""The quick way through `--nan` for a call of a framework's own op that only reads its inputs, as most calls are.
+"""A quick test of a call's results for NaNs and infinities, which saves most calls the full search of `--nan`.
 
-Such a call is looked at only after it has run. If its results are finite, or only pass on the -Inf of a *mask*, which a
-program fills with -Inf on purpose, it is counted. Any other goes to the full search of the `NanFinder`.
+It serves the built-in ops of a framework that only read their inputs. Such a call is looked at only after it has run.
+It is harmless if its results are finite, or only pass on the -Inf of a *mask*: a tensor that the program has filled
+with -Inf on purpose. A harmless call is only counted. Any other call gets the full search, in a `WatchedCall`.
 """
 
 import math
@@ -17,25 +18,28 @@ from optrace.runtime.types import type_cache
 
 
 class ScreenedCall(LiveCall):
-    """A running call whose results will be screened for NaNs and infinities."""
+    """A running call whose results will get the quick test for NaNs and infinities."""
 
     state: WatchState
-    finder: NanFinder
-    adapter: DeviceWatching  # of the op's framework
-    counter: CallCounter  # of the op's calls that need no more than to be counted
+    finder: NanFinder  # does the full search
+    adapter: DeviceWatching  # has the functions that measure the tensors of the op's framework
+    counter: CallCounter  # counts this op's calls that get no verdict of their own
 
     def end(self, result: Any, raised: BaseException | None, /) -> Any:
-        """Count the verdict on the call, and return the result for the program."""
-        if raised is None and not self.finder.needs_every_call and self._is_harmless(result):
+        """Count the call, or give it the full search. Return the result for the program."""
+        # The finder needs finite calls too while it waits to see whether an earlier infinity disappears.
+        if raised is None and not self.finder.needs_finite_calls and self._is_harmless(result):
             self.counter.calls += 1
             return result
-        if self.state.options.compares_values:  # The search then counts no call, and no kernel covers this op.
+        # If kernels are being judged as well, the full search counts no calls. No kernel covers this op, so count it
+        # here.
+        if self.state.options.compares_values:
             self.counter.calls += 1
         watched = WatchedCall(self.state, self, inputs=None, plan=None, is_judged=False, is_searched=True)
         return watched.end(result, raised)
 
     def _is_harmless(self, result: Any) -> bool:
-        """Return whether a tensor, or each in a tuple, is finite or only passes a mask on. False decides nothing."""
+        """Return whether a tensor, or each in a tuple, is finite or only passes a mask on. In doubt, return False."""
         try:
             for value in result if type(result) is tuple else (result,):
                 if value is None:
@@ -47,11 +51,12 @@ class ScreenedCall(LiveCall):
         return True
 
     def _passes_mask_on(self, tensor: Any) -> bool:
-        """Return whether a result that is not finite has only -Inf, and an argument has an infinity too.
+        """Return whether a result's only non-finite value is -Inf, and an argument is not finite either.
 
-        That is harmless only while every infinity that the search has met was a mask, which a program makes on purpose.
+        Return False if the finder suspects an earlier call, since the -Inf may then come from that call and not from a
+        mask.
         """
-        if not (self.finder.knows_only_masks and self.adapter.largest_value(tensor) < math.inf):
+        if not (self.finder.has_no_suspects and self.adapter.largest_value(tensor) < math.inf):
             return False
         for value in self.args:
             is_infinite = not self.adapter.is_finite(value) if _is_tensor(value) else value == -math.inf
@@ -62,6 +67,6 @@ class ScreenedCall(LiveCall):
 
 
 def _is_tensor(value: Any) -> bool:
-    """Return whether the value is known to be a tensor. The first of its class to be met is not."""
+    """Return whether the value's class is a tensor class that optrace has met before."""
     info = type_cache.get(type(value))
-    return info is not None and info.key_and_address_of is not None
+    return info is not None and info.key_and_address_of is not None  # Only a tensor class has this function.

@@ -1,12 +1,8 @@
-"""Starting the watch in each process of a program that `optrace watch` runs.
+"""Starting to judge calls in each process of a program that `optrace watch` runs.
 
-The watcher is the object that judges calls. It imports NumPy and the user's kernels, which could change a program that
-has yet to set variables such as OMP_NUM_THREADS. So it is made only at the first call of an op, and this module
-imports only the standard library.
-
-`observe_process` passes all the process's calls to a `CallInterceptor`, whose `begin` may return an `Interception`: an
-object that is told when the call ends. `report_missed_calls` reports work that could not be watched. `run_summary`
-collects what the summary at exit says. A *step* is one turn of the program's main loop.
+The `Watcher` judges the calls. It imports NumPy and the user's kernels, which could change a program that has not yet
+set variables such as OMP_NUM_THREADS. So the watcher is made only at the first call of an op, and this module imports
+no third-party package.
 """
 
 from __future__ import annotations
@@ -28,11 +24,12 @@ if TYPE_CHECKING:
 
 
 class _LazyWatcher(CallInterceptor):
-    """A receiver of the program's calls, which makes the watcher at the first one, and passes all on to it."""
+    """A stand-in that makes the real `Watcher` when it is first needed, and passes each call on to it."""
 
     def __init__(self, options: WatchOptions) -> None:
         self._options = options
-        self._program_scope = ProgramScope.current()  # tells the program's imports from those of the user's kernels
+        # the program's `sys.path` and packages, which are kept apart from those of the user's kernels
+        self._program_scope = ProgramScope.current()
         self._watcher: Watcher | None = None
         self._lock = threading.RLock()
 
@@ -46,20 +43,24 @@ class _LazyWatcher(CallInterceptor):
             return self._watcher
 
     def begin(self, *arguments: Any, **keywords: Any) -> Interception | None:
+        """Get ready for a call of an op. Return an object that must be told when the call ends, or None."""
         return self._load().begin(*arguments, **keywords)
 
     def report_missed_calls(self, what: str) -> None:
+        """Count calls that ran where they could not be watched. `what` describes them for the user."""
         self._load().report_missed_calls(what)
 
     def finish(self) -> None:
-        report_unrecorded_compiled_runs()  # tells this object of the ops that ran inside `torch.compile`
+        """End the watch, when the process exits."""
+        report_unrecorded_compiled_runs()  # This reaches `report_missed_calls` if ops ran inside compiled code.
         if self._watcher is not None:
             self._watcher.finish()
 
 
 def start_from_environment() -> None:
-    """Watch all the calls of this process, with the options that `optrace watch` has put into its variable."""
+    """Watch all the calls of this process, with the options that `optrace watch` has put into the environment."""
     watcher = _LazyWatcher(WatchOptions.from_text(os.environ[WATCH_VARIABLE]))
-    run_summary.is_watched = True  # The command's summary says how steps were counted, and which calls were left out.
-    observe_process(watcher)
+    # With this, the process notes how steps were counted and which calls were left out, for the command's summary.
+    run_summary.is_watched = True
+    observe_process(watcher)  # From here on, the watcher gets every call of an op.
     atexit.register(watcher.finish)

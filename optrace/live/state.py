@@ -1,4 +1,4 @@
-"""What all the calls of one *watch*, which judges a program's calls while it runs, share in one process."""
+"""The state that all calls share in one process of a *watch*, which judges a program's calls while it runs."""
 
 from contextlib import suppress
 
@@ -16,18 +16,19 @@ from optrace.replay.binding.program_scope import ProgramScope
 
 
 class WatchState:
-    """The results of a watch, and the things that its calls take turns to use. A forked child makes a new one."""
+    """The results of a watch, and the objects that its calls share. A forked child makes a new one."""
 
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
         self.options = options
-        self.program_scope = program_scope  # tells the program's imports from those of the user's kernels
-        folder = options.counts_folder
+        # the program's `sys.path` and packages, which are kept apart from those of the user's kernels
+        self.program_scope = program_scope
+        folder = options.counts_folder  # If it is set, the counts are kept in files there, for the command to read.
         self.results = WatchResults() if folder is None else WatchResults(SharedCounters(folder).new_counter)
         self.reporter = FailureReporter(self.results)
         self.nan_finder = NanFinder(self.reporter) if options.nan else None
-        self.random_streams = RandomStreams()
-        self.crash_notes = CrashNotes()  # which keep the running calls on disk
-        # Each has host memory for the copies of one call's inputs. Calls that overlap take one each.
+        self.random_streams = RandomStreams()  # saves and restores the program's random generators
+        self.crash_notes = CrashNotes()  # keeps each running call on disk, so that it can be named after a crash
+        # Each buffer has host memory for the copies of one call's inputs. Calls that overlap take one each.
         self.free_buffers: list[CopyBuffer] = []
 
     def count_unjudged(self, op: str, error: BaseException) -> None:
@@ -39,7 +40,7 @@ class WatchState:
             notices.warn_once(f"{verdict.reason}; the program goes on")
 
     def finish(self) -> None:
-        """Give the last verdict of the search for NaNs, delete the crash notes, and free the buffers."""
+        """Give the last verdict of the search for NaNs, close the files, and free all buffers but the largest."""
         try:
             if self.nan_finder is not None:
                 self.nan_finder.finish()
@@ -49,4 +50,4 @@ class WatchState:
         self.crash_notes.close()
         buffers, self.free_buffers = self.free_buffers, []
         if buffers:
-            keep_as_spare(max(buffers, key=lambda buffer: buffer.size))
+            keep_as_spare(max(buffers, key=lambda buffer: buffer.size))  # The next watch can use it again.

@@ -1,9 +1,11 @@
-"""The watcher, which gets each call of the program and decides how much work it needs.
+"""The watcher, which gets each operator call of the running program and decides how much work the call needs.
 
-A call is *judged* if its values are compared with another function's, and *searched* if its outputs are looked at for
-NaNs. A kernel is *swapped in* if it runs in the op's place. Most calls need little: one that no kernel covers, or that
-`--sample` leaves out, is only counted, and under `--nan` alone a framework's own op costs one look at its result. A
-*route* is what has been decided once for an op, or for a signature, which is a call's inputs without their values.
+A call is *judged* if its results are compared with another function's, and *searched* if its outputs are looked at for
+NaNs. A kernel is *swapped in* if it runs in place of the op that the program called.
+
+Most calls need little work. A call is only counted if no kernel covers it, or if `--sample`, which judges only some
+calls, leaves it out. A *route* holds what has been decided once for all the calls of an op, or of a *signature*: one op
+with one set of shapes, dtypes and other arguments.
 """
 
 import math
@@ -49,24 +51,27 @@ class _OpRoute(msgspec.Struct):
 
     may_be_judged: bool  # whether a kernel or a reference may take part
     is_searched: bool
-    is_always_kept_on_disk: bool  # A call of the user's own op is on disk while it runs, even if it is not judged.
+    # whether each call is noted on disk while it runs, in case it crashes, even if it is not judged
+    is_always_kept_on_disk: bool
     unjudged_counter: CallCounter
-    screening_adapter: DeviceWatching | None = None  # It is set if one look at a result through it will usually do.
+    # If this is set, a quick test of each result, with these functions of the framework, usually replaces the search.
+    screening_adapter: DeviceWatching | None = None
 
 
 class _SignatureRoute(msgspec.Struct):
     """What is done with the calls of one signature."""
 
-    plan: SignaturePlan | None  # None if they cannot be judged
+    plan: SignaturePlan | None  # which functions judge the calls, and how. It is None if they cannot be judged.
     unjudged_counter: CallCounter
     is_kernel_swapped_in: bool = False
     calls_to_skip: float = 0  # before the next one that is judged
-    latest_judged_number: int = 0  # The signature's first call has the number 1.
+    latest_judged_number: int = 0  # The signature's calls are numbered from 1.
 
     def choose_next_sampled_call(self, sample: int) -> None:
-        """Note that a call is judged. With a sample of 3, the calls 1, 2, 3, 7, 15, 31 and so on are.
+        """Note that the current call is judged, and set how many calls to skip after it.
 
-        Those numbers are not multiples of each other, so they do not all fall on the same layer of a model.
+        With a sample of 3, the judged calls are 1, 2, 3, 7, 15, 31 and so on. The later numbers are not evenly spaced,
+        so they do not all fall on the same layer of a model.
         """
         previous = self.latest_judged_number
         self.latest_judged_number = previous + 1 if previous < sample else 2 * previous + 1
@@ -79,14 +84,15 @@ class Watcher(CallInterceptor):
 
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
         self._options = options
-        self._program_scope = program_scope  # tells the program's imports from those of the user's kernels
+        # the program's `sys.path` and packages, which are kept apart from those of the user's kernels
+        self._program_scope = program_scope
         self._user_functions: UserFunctions | None = None
         self._import_error: UsageError | None = None
         self.start_afresh()
         _watchers.add(self)
 
     def start_afresh(self) -> None:
-        """Begin with no verdicts and no files. A forked child does so, since it must leave its parent's alone."""
+        """Begin with no verdicts and no files. A forked child calls this, so that it leaves its parent's alone."""
         self._state = WatchState(self._options, self._program_scope)
         self._op_routes: BoundedCache[Op, _OpRoute] = BoundedCache(4096)
         self._signature_routes: SignatureCache[Signature, _SignatureRoute] = SignatureCache(4096)
@@ -96,17 +102,19 @@ class Watcher(CallInterceptor):
         return self._state.results
 
     def load_modules(self) -> UserFunctions:
-        """Import the user's modules, unless that has been done. Raises `UsageError` if it fails."""
+        """Import the modules with the user's kernels and references, once. Raises `UsageError` if that fails."""
         if self._user_functions is not None:
             return self._user_functions
-        with scope_lock:  # Without it, a second thread would find a module that the first has imported only in part.
+        # Without the lock, a second thread could find a module that the first has imported only in part.
+        with scope_lock:
             return self._import_modules()
 
     def _import_modules(self) -> UserFunctions:
         if self._import_error is not None:
             raise self._import_error
         if self._user_functions is None:
-            streams = self._state.random_streams.save({})
+            # Importing a module may seed a random generator or draw from it. That is undone.
+            streams = self._state.random_streams.save(devices_by_framework={})
             try:
                 self._user_functions = UserFunctions(self._options, self._program_scope)
             except UsageError as error:
@@ -127,9 +135,11 @@ class Watcher(CallInterceptor):
         module: str,
         settings: Settings,
     ) -> Interception | None:
-        """Get ready for a call. Return an object that must be told of its end, or None if it needs no more work.
+        """Get ready for a call. Return an object that must be told when the call ends, or None if none is needed.
 
-        This is one function, and makes a `LiveCall` only when it must, because it runs for every call.
+        The arguments are the fields of a `LiveCall`. `params` has further named values that belong to the call, and
+        `module` is the path of the model's layer that makes it. This function runs for every call, so it is not split
+        up, and it makes a `LiveCall` only when it must.
         """
         state = self._state
         finder = state.nan_finder
@@ -139,9 +149,9 @@ class Watcher(CallInterceptor):
             is_searched = route.is_searched and finder is not None and not finder.is_done
             if route.screening_adapter is not None and finder is not None and is_searched:
                 return ScreenedCall(*call_fields, state, finder, route.screening_adapter, route.unjudged_counter)
-            needs_work_anyway = is_searched or route.is_always_kept_on_disk
+            needs_work_if_unjudged = is_searched or route.is_always_kept_on_disk
             if not route.may_be_judged:
-                if needs_work_anyway:
+                if needs_work_if_unjudged:
                     return self._begin_without_plan(LiveCall(*call_fields), route, is_searched)
                 route.unjudged_counter.calls += 1
                 return None
@@ -155,7 +165,7 @@ class Watcher(CallInterceptor):
                 signature_route.calls_to_skip -= 1
                 if not signature_route.is_kernel_swapped_in:  # A swapped call is counted when it ends.
                     signature_route.unjudged_counter.calls += 1
-                    if not needs_work_anyway:
+                    if not needs_work_if_unjudged:
                         return None
             elif self._options.sample is not None:
                 signature_route.choose_next_sampled_call(self._options.sample)
@@ -166,6 +176,7 @@ class Watcher(CallInterceptor):
 
     def _begin_without_plan(self, call: LiveCall, route: _OpRoute, is_searched: bool) -> WatchedCall:
         """Begin a call of an op that is never judged, but is searched or kept on disk."""
+        # `op.framework` is set only for a framework's built-in op, whose inputs the search describes if it needs them.
         needs_inputs = route.is_always_kept_on_disk or call.op.framework is None
         inputs = call.describe_inputs() if needs_inputs else None
         if self._options.compares_values or not is_searched:  # Otherwise the search gives the verdict.
@@ -175,12 +186,13 @@ class Watcher(CallInterceptor):
     def _add_op_route(self, call: LiveCall) -> _OpRoute:
         op, finder = call.op, self._state.nan_finder
         if finder is not None and adapters.is_collective(op.name):
-            finder.has_seen_collective = True
+            finder.has_seen_collective = True  # A NaN may now come from another rank.
         if self._options.compares_values:
-            may_be_judged, verdict = self._can_judge(call)
+            may_be_judged, verdict = self._decide_whether_to_judge(call)
         else:
-            may_be_judged, verdict = False, _verdict_of_search(op)
-        is_layer_or_tap = isinstance(op, LayerOp | TapOp)  # a model's module, or a use of `optrace.tap`
+            may_be_judged, verdict = False, _verdict_if_no_nan_is_reported(op)
+        # A tap is a use of `optrace.tap`, which only records a value.
+        is_layer_or_tap = isinstance(op, LayerOp | TapOp)
         is_users_op = not (is_layer_or_tap or adapters.is_builtin(op.name))
         route = _OpRoute(
             may_be_judged,
@@ -188,17 +200,21 @@ class Watcher(CallInterceptor):
             is_always_kept_on_disk=is_users_op,
             unjudged_counter=PrivateCounter() if verdict is None else self.results.counter_for(verdict),
         )
-        if route.is_searched and not (may_be_judged or is_users_op) and op.framework and not written_arguments(op):
+        is_only_searched = route.is_searched and not (may_be_judged or is_users_op)
+        if is_only_searched and op.framework and not written_arguments(op):
             adapter = adapters.load(op.framework)
             route.screening_adapter = cast("DeviceWatching", adapter) if hasattr(adapter, "is_finite") else None
         return self._op_routes.put(op, route)
 
-    def _can_judge(self, call: LiveCall) -> tuple[bool, Verdict | None]:
-        """Return whether some calls of this op can be judged, and the verdict on those that are only counted."""
+    def _decide_whether_to_judge(self, call: LiveCall) -> tuple[bool, Verdict | None]:
+        """Return whether any calls of this op can be judged, and the verdict on those that are not judged.
+
+        The verdict is None if those calls are not to be counted.
+        """
         op = call.op.name
         if isinstance(call.op, TapOp):  # It only records a value.
             return False, None
-        # Without its tensors, a call is covered by a kernel for any dtypes.
+        # A record describes a call. With its tensors left out, the search finds a kernel whatever dtypes that takes.
         record = replace(call.describe_inputs().signature.record, tensors={})
         try:
             find_kernel_and_reference(call, record, self.load_modules(), self._options)
@@ -212,10 +228,10 @@ class Watcher(CallInterceptor):
     def _add_signature_route(self, call: LiveCall, inputs: DescribedInputs, op_route: _OpRoute) -> _SignatureRoute:
         try:
             plan = SignaturePlan(call, inputs.signature, self.load_modules(), self._options)
-            route = _SignatureRoute(plan, op_route.unjudged_counter, self._options.swap)
+            route = _SignatureRoute(plan, op_route.unjudged_counter, is_kernel_swapped_in=self._options.swap)
         except Unsupported as reason:
             counter = self.results.counter_for(verdict_on_unjudged(call.op.name, reason))
-            route = _SignatureRoute(None, counter, calls_to_skip=math.inf)
+            route = _SignatureRoute(plan=None, unjudged_counter=counter, calls_to_skip=math.inf)
         return self._signature_routes.put(inputs.signature, route)
 
     def report_missed_calls(self, what: str) -> None:
@@ -227,8 +243,8 @@ class Watcher(CallInterceptor):
         self._state.finish()
 
 
-def _verdict_of_search(op: Op) -> Verdict:
-    """Return the verdict on a call in which no NaN was found, or which comes after the call that was reported."""
+def _verdict_if_no_nan_is_reported(op: Op) -> Verdict:
+    """Return the verdict on each call of this op that the search for NaNs does not report."""
     if op.uninitialised:
         return Verdict("skipped", "its result is uninitialised, or is filled in later by other ranks", op=op.name)
     return Verdict("pass", op=op.name)

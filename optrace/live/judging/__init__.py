@@ -1,1 +1,1 @@
-"""Running a kernel on copies of a live call's inputs, and judging it."""
+"""Judging a kernel while the program runs: the kernel gets copies of a call's inputs, and the results are compared."""

@@ -1,13 +1,9 @@
-"""Asking replay's judge about a run that does not have the expected bits.
+"""Judging a kernel's run whose results do not have exactly the expected bits.
 
-A `Trial` is replay's way to run and judge one case. An `ObservedCall` holds all that one run returned or changed.
-*Evidence* is other results of the call, such as one in float64, for which the judge asks if it is in doubt. A pass is
-*weak* if a kernel that computes nothing could have had it too.
-
-A trial's `plan` has replay's options. A case's `record` is its content, and the record's `outcome` is what the call
-gave, as JSON: `leaf_nodes` yields the innermost values in that, and `tag_of` says which kind each is. An `OutputPair`
-pairs an output with the expected one. An `OutputContext` has the functions by which the judge asks for evidence. A
-`nudge` would ask for a run on slightly changed inputs.
+This uses the *judge* of `optrace replay`: the code that decides whether differences are only rounding. When the judge
+is in doubt, it asks for *extra runs* of the call, such as one in float64. A `Trial` is replay's object that runs and
+judges one test case. A case's `record` is its content, and the record's `outcome` is what the call returned and
+changed.
 """
 
 import ctypes
@@ -31,58 +27,66 @@ from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
 _LARGE_CALL_BYTES = 4 << 20
-# The judge allows any float32 result this share of its values as noise. Half of that is far from any failure.
-_HARMLESS_FLOAT32_SHARE = limits_of(DTYPES["float32"]).noise / 2
+# This is half of the relative error that the judge allows any float32 result, so it is far from a failure.
+_HARMLESS_FLOAT32_ERROR = limits_of(DTYPES["float32"]).noise / 2
 
 _libc = ctypes.CDLL(None)
 
 
-def assess_run(trial: Trial, kernels_case: Case, overrun: str | None) -> Verdict:
-    """Return the verdict on a run that the kernel has made already, which is the outcome of `kernels_case`.
+def assess_run(trial: Trial, kernel_case: Case, overrun: str | None) -> Verdict:
+    """Return the verdict on a run that the kernel has made already. `kernel_case` has that run as its outcome.
 
-    `overrun` says where that run wrote outside its inputs, if it did.
+    `trial` has the expected outcome. `overrun` says where the kernel wrote outside its inputs, if it did.
     """
-    call_bytes = sum(tensor.nbytes for _, tensor in kernels_case.record.all_tensors)
+    call_bytes = sum(tensor.nbytes for _, tensor in kernel_case.record.all_tensors)
+    # With `--ref float64`, the judge makes large copies of the tensors in double precision.
     if trial.options.wants_builtins_in_float64 and call_bytes >= _LARGE_CALL_BYTES:
         _return_free_memory()
-    observation = _observe(kernels_case)
+    observation = _observed_call_of(kernel_case)
     observation.out_of_bounds_write = overrun
     return trial.judge_observed_call(observation)
 
 
 def _return_free_memory() -> None:
-    """Make the C library give its free pages back to the system, since the judge's large copies cannot use them."""
+    """Make the C library give its free pages back to the system. It cannot reuse them for large allocations."""
     with suppress(AttributeError):  # Only glibc has this function.
         _libc.malloc_trim(0)
 
 
-class _EvidenceWanted(Exception):
-    """The judge of values is in doubt, and has asked for another result of the call."""
+class _ExtraRunWanted(Exception):
+    """The judge is in doubt, and has asked for the result of an extra run of the call."""
 
 
 def _stop_judging(*_: object) -> NoReturn:
-    raise _EvidenceWanted
+    raise _ExtraRunWanted
 
 
-_NO_EVIDENCE = OutputContext(precise_result=_stop_judging, recorded_result=_stop_judging, kernel_result=_stop_judging)
-_NO_PRECISE_RESULT = _NO_EVIDENCE._replace(precise_result=lambda nudge: None)
+# An `OutputContext` has the functions by which the judge asks for other results of the call. Here each stops the judge.
+_STOP_AT_ANY_REQUEST = OutputContext(
+    precise_result=_stop_judging, recorded_result=_stop_judging, kernel_result=_stop_judging
+)
+# Here the judge is told that there is no result in float64, and goes on.
+_GO_ON_WITHOUT_FLOAT64 = _STOP_AT_ANY_REQUEST._replace(precise_result=lambda change_to_inputs: None)
 _DEFAULT_RULES = JudgingRules()
 
 
-def passes_without_evidence(actual: Any, expected: Any, looks_for_notes: bool) -> bool:
-    """Return whether the default criterion passes a framework's tensor at once, with no note. False decides nothing.
+def passes_without_extra_runs(actual: Any, expected: Any, looks_for_notes: bool) -> bool:
+    """Return whether the judge passes a framework's tensor with no extra run and no note for the user.
 
-    This asks only the part of the judge that compares values, and so saves making a case and a trial. The judge may
-    ask for a result in float64 even if a float32 one is near, to note which of the two is noisier. Unless
-    `looks_for_notes` is set, it must go on without that.
+    False does not mean that the tensor is wrong. Only the part of the judge that compares values is asked, which saves
+    making a case and a trial.
+
+    Even for a close float32 result, the judge may ask for a run in float64, to note whether the kernel has more
+    rounding error than the expected result. Unless `looks_for_notes` is set, the judge must go on without that run.
     """
-    match = OutputPair("result", observe_tensor(actual), observe_tensor(expected))
-    is_near_enough = not looks_for_notes and _has_harmless_noise(match.actual.array, match.expected.array)
-    context = _NO_PRECISE_RESULT if is_near_enough else _NO_EVIDENCE
+    pair = OutputPair("result", observe_tensor(actual), observe_tensor(expected))
+    is_near_enough = not looks_for_notes and _has_harmless_noise(pair.actual.array, pair.expected.array)
+    context = _GO_ON_WITHOUT_FLOAT64 if is_near_enough else _STOP_AT_ANY_REQUEST
     try:
-        verdict = judge_values([match], _DEFAULT_RULES, context_of=lambda name: context)
-    except _EvidenceWanted:
+        verdict = judge_values([pair], _DEFAULT_RULES, context_of=lambda name: context)
+    except _ExtraRunWanted:
         return False
+    # A pass "could hardly fail" if the expected values are trivial. The user is told of that, as of a note.
     return verdict.passed and not (verdict.notes or verdict.could_hardly_fail)
 
 
@@ -94,16 +98,20 @@ def _has_harmless_noise(actual: Array | None, expected: Array | None) -> bool:
     actual, expected = spread_sample(actual), spread_sample(expected)
     sizes = np.abs(expected)
     median = np.sort(sizes)[sizes.size // 2]
-    return bool((np.abs(actual - expected) / np.maximum(sizes, median)).mean() <= _HARMLESS_FLOAT32_SHARE)
+    return bool((np.abs(actual - expected) / np.maximum(sizes, median)).mean() <= _HARMLESS_FLOAT32_ERROR)
 
 
-def _observe(case: Case) -> ObservedCall:
-    """Return a case's outcome with the details that replay adds to what a kernel has just done."""
+def _observed_call_of(case: Case) -> ObservedCall:
+    """Return a case's outcome in the form in which the judge takes a kernel's run.
+
+    That form also says which results are inputs, or share memory with an input.
+    """
     observation = observe_recording(case, with_values=True)
     record = case.record
     assert record.outcome is not None
     for name, output in observation.changed_inputs.items():
         output.declared_in_case = record.tensors[name]
+    # The result is JSON, in which a tensor is `{"tensor": name}`. Its leaves are its innermost values.
     for path, leaf in leaf_nodes(record.outcome.result, "result"):
         if tag_of(leaf) == "tensor":
             output = observation.returned_values[path]

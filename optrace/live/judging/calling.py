@@ -1,8 +1,9 @@
 """Calling a function with the arguments of the program's call, in which the tensors are replaced by copies.
 
-An `Implementation` wraps a kernel or a reference. A signature's `record` is the content of its case, and has each
-argument as a *node* of JSON. Its *params* are named values, such as defaults, that a function gets only if it names
-them. A *context* is an argument, such as a stream or a generator, that a case leaves out.
+A *signature* is one op with one set of shapes, dtypes and other arguments. Its `record` has each argument as a *node*:
+a JSON value, in which a tensor is `{"tensor": name}`. The record's *params* are further named values, such as defaults,
+that a function gets only if it has parameters with those names. A *context* is an argument, such as a stream or a
+generator, that the record leaves out.
 """
 
 from typing import Any, NamedTuple
@@ -20,27 +21,28 @@ from optrace.runtime.unflatten import ArgumentBuilder
 
 
 class _TensorPlaces(NamedTuple):
-    """Where a call's tensors go among its positional arguments. Each is known by its index among the inputs."""
+    """Where a call's tensors go among its positional arguments. A tensor's index counts the call's distinct tensors."""
 
     arguments: list[tuple[int, int]]  # the position of each argument that is a tensor, with the tensor's index
     lists: list[tuple[int, list[tuple[int, int]]]]  # the position of each list, with such pairs for its items
 
 
 class LiveCaller:
-    """Calls one function for the running calls of one signature, as replay would call it on their cases."""
+    """Calls one function on the running program's calls of one signature, as `optrace replay` would on test cases."""
 
     def __init__(self, implementation: Implementation, signature: Signature) -> None:
-        self.implementation = implementation
+        self.implementation = implementation  # a kernel, a reference or the program's function, with facts about it
         self._record = signature.record
-        # A framework's own ops are called so often that it pays not to build their other arguments again.
+        # `op.framework` is set for a framework's built-in ops. They are called very often, so only their tensors are
+        # replaced. For any other op, all the arguments are built again from the record.
         self._tensor_places = None if signature.op.framework is None else _find_tensor_places(signature)
         # These are the params that the function takes, or None until they are known.
         self._params: dict[str, Any] | None = None if signature.record.params else {}
 
     def call_on(self, call: LiveCall, inputs: DescribedInputs, tensors: list[Any]) -> tuple[Any, dict[str, Any] | None]:
-        """Call the function with these tensors in place of the call's, and with none of the program's lists or objects.
+        """Call the function with these tensors in place of the call's, and with new copies of any lists or objects.
 
-        Return its result, and any tensors that it put into its arguments, by path.
+        Return its result, and the tensors that it stored in its arguments, by paths such as "cache.keys[0]".
         """
         places = self._tensor_places
         if places is None:
@@ -56,6 +58,7 @@ class LiveCaller:
         return self.implementation.function(*args, **call.kwargs, **params), None
 
     def _find_params(self, call: LiveCall) -> dict[str, Any]:
+        """Return the record's params that the function takes, as keyword arguments."""
         if self._params is None:
             _, kwargs = self._bind(self._record, [*call.args, *call.kwargs.values()], {})
             self._params = {name: value for name, value in kwargs.items() if name not in call.kwargs}
@@ -64,7 +67,9 @@ class LiveCaller:
     def _call_on_rebuilt_arguments(
         self, inputs: DescribedInputs, tensors: list[Any]
     ) -> tuple[Any, dict[str, Any] | None]:
-        record, containers = self._record, inputs.signature.container_positions
+        """Do what `call_on` does, but build every argument from the record."""
+        record = self._record
+        containers = inputs.signature.container_positions  # of the arguments in which a tensor could be stored
         tensors_by_name = dict(zip(record.tensors, tensors, strict=True))
         build_value = ArgumentBuilder(tensors_by_name, self.implementation.modules_with_classes)
         arguments = [build_value(node) for _, node in record.named_arguments]
@@ -74,18 +79,21 @@ class LiveCaller:
         return result, stored_tensors.stored() if stored_tensors else None
 
     def bind_programs_arguments(self, call: LiveCall, arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Return `args` and `kwargs` for a kernel that runs in the op's place. It gets any contexts that it can take.
+        """Return `args` and `kwargs` for a kernel that runs in the op's place, on the program's own arguments.
 
-        `arguments` has the call's positional arguments, and then its keyword arguments.
+        `arguments` has the call's positional arguments, and then its keyword arguments. The kernel gets the contexts
+        too, if it accepts all the arguments.
         """
         if self._tensor_places is not None:
             return arguments[: len(call.args)], call.kwargs | self._find_params(call)
         record = self._record
         if _has_context(record) and self.implementation.accepts(list(call.args), call.kwargs):
+            # With the nodes blanked, no argument is marked as a context, so none is left out.
             record = replace(record, args=[None] * len(record.args), kwargs=dict.fromkeys(record.kwargs))
         return self._bind(record, arguments, {})
 
     def _bind(self, record: Record, arguments: list[Any], tensors: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the `args` and `kwargs` that fit the function's parameters. `tensors` has the tensors by name."""
         return bind_arguments(
             self.implementation, record, arguments, ArgumentBuilder(tensors, self.implementation.modules_with_classes)
         )
@@ -96,7 +104,10 @@ def _has_context(record: Record) -> bool:
 
 
 def _find_tensor_places(signature: Signature) -> _TensorPlaces | None:
-    """Return where the tensors go, or None if there is a context, or a tensor that `_TensorPlaces` cannot place."""
+    """Return where the tensors go among the positional arguments and the lists in those.
+
+    Return None if a tensor lies anywhere else, or if the call has a context.
+    """
     record = signature.record
     if not signature.op.has_plain_arguments and _has_context(record):
         return None

@@ -1,4 +1,7 @@
-"""The host memory into which a call's inputs are copied. It is reused, since new pages cost more than the copying."""
+"""The host memory into which a call's inputs are copied.
+
+It is reused from call to call, since getting new pages from the system takes longer than the copying.
+"""
 
 import ctypes
 import mmap
@@ -14,9 +17,10 @@ from optrace.runtime import adapters
 from optrace.runtime.bounded_cache import BoundedCache
 
 _SMALLEST_SIZE = 1 << 20
-_MOST_KEPT_VIEWS = 4096
+_MAX_KEPT_VIEWS = 4096
 
-# The buffer of the latest watch that has ended. New pages for the next one can take as long as a model's whole step.
+# This has the buffer that the latest `optrace.watch` block left, if any. Getting new pages for the next block can take
+# as long as one run of a model.
 _spare_buffers: list["CopyBuffer"] = []
 
 
@@ -27,16 +31,18 @@ class CopyBuffer:
         self.size = 0
         self.address = 0
         self.memory = memoryview(b"")
-        # These are tensors that view parts of the block, and that later calls use again.
-        self.kept_views: BoundedCache[Hashable, list[Any]] = BoundedCache(_MOST_KEPT_VIEWS)
+        # These are tensors that view parts of the block. A caller keeps them here, under any key, for later calls.
+        self.kept_views: BoundedCache[Hashable, list[Any]] = BoundedCache(_MAX_KEPT_VIEWS)
         self._storages: dict[str | None, Any] = {}  # the block as one tensor of bytes, by framework
-        # These two are used in the block `for_large_input`, and describe the copy that was last made there.
-        self.hash_by_piece_address: dict[int, bytes] = {}  # as each piece of the input was when it was copied
-        self.is_known_to_match_hashes = False  # It is set once the copy has been checked after its use.
+        # The next two are used only in the buffer `for_large_input`, into which an input is copied in pieces. This is
+        # the hash of each piece of the latest input, by the address of that piece's copy.
+        self.hash_by_piece_address: dict[int, bytes] = {}
+        # whether the pieces have been found to have those hashes still, after a function has used the copy
+        self.is_known_to_match_hashes = False
 
     @cached_property
     def for_large_input(self) -> "CopyBuffer":
-        """A second block, in which the copy of a large input outlasts the calls that have only small inputs."""
+        """A second buffer, for one large input. Calls with only small inputs do not overwrite its copy."""
         return CopyBuffer()
 
     def reserve(self, size: int) -> None:
@@ -54,24 +60,27 @@ class CopyBuffer:
         self.size = len(block)
 
     def let_system_reclaim(self) -> None:
-        """Let the system take the block's pages back if it needs them. Until then, using them again costs nothing."""
+        """Let the system take the block's pages back if it needs them. Until it does, reusing them costs nothing."""
         for buffer in (self, self.for_large_input):
             buffer.kept_views.clear()
             buffer.is_known_to_match_hashes = False
-            with suppress(AttributeError, OSError):  # There is no block yet, or the system has no such advice.
+            with suppress(AttributeError, OSError):  # There is no block yet, or the system lacks MADV_FREE.
                 cast("mmap.mmap", buffer.memory.obj).madvise(mmap.MADV_FREE)
 
     def view(self, tensor: Tensor, start: int) -> Any:
-        """Return a framework's tensor that fits this description, and whose first element is at byte `start`."""
-        adapter = adapters.load(tensor.framework)
+        """Return a framework's tensor with the dtype, shape and strides in `tensor`, which views this block.
+
+        Its first element is at byte `start`.
+        """
+        adapter = adapters.load(tensor.framework)  # the module with the functions for this framework
         if tensor.framework not in self._storages:
-            # `True` asks the adapter to use this very memory, and not a copy of it.
-            self._storages[tensor.framework] = adapter.upload(np.frombuffer(self.memory, np.uint8), "cpu", True)
+            block = np.frombuffer(self.memory, np.uint8)
+            self._storages[tensor.framework] = adapter.upload(block, "cpu", shared=True)  # This makes no copy.
         return adapter.view(self._storages[tensor.framework], tensor, start)
 
 
 def take_spare_buffer() -> CopyBuffer:
-    """Return the buffer that an earlier watch has left, or else a new one."""
+    """Return the buffer that an earlier `optrace.watch` block has left, or else a new one."""
     try:
         return _spare_buffers.pop()
     except IndexError:
@@ -79,6 +88,6 @@ def take_spare_buffer() -> CopyBuffer:
 
 
 def keep_as_spare(buffer: CopyBuffer) -> None:
-    """Keep a buffer for the next watch, in place of any other. The system may take its pages back meanwhile."""
+    """Keep this buffer, and no other, for the next `optrace.watch` block. The system may take its pages meanwhile."""
     buffer.let_system_reclaim()
     _spare_buffers[:] = [buffer]

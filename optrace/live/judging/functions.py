@@ -1,12 +1,7 @@
-"""Finding the user's kernel and reference for a live call, among the modules given as `impl` and `ref`.
+"""Finding the user's kernel and reference for a call of the running program.
 
-An `Implementation` wraps a function that was found. A `Record` is the content of a case, and a `ReplayOptions` has
-replay's options. A *claim* is one use of `@optrace.implements`. A module's *scope* is its own `sys.path` and packages.
-
-A *live* call is one that the running program is making. `program_scope.left_for_a_while()` restores the program's own
-`sys.path` and packages at the end of its block. `UserModules` imports modules and searches them; `NoMonitor` means that
-nobody is told of its progress. `MistypedName` is raised for a name that looks like a slip, and `Unsupported` declines a
-call. An implementation `is_builtin` if it is a framework's own op.
+The user gives the modules with kernels as `impl`, and those with reference functions as `ref`. A `Record` describes a
+call: its op, its arguments as JSON, and its tensors. An `Implementation` wraps a function that was found.
 """
 
 import sys
@@ -30,59 +25,70 @@ from optrace.runtime import adapters
 from optrace.runtime.types import type_cache
 from optrace.store.case import Case
 
-_TAGS_THAT_NAME = ("name", "object", "enum", "namedtuple")  # A case names a class or a function under each of these.
+# In a record's JSON, the name of a class or a function stands under one of these keys.
+_TAGS_OF_CLASSES_AND_FUNCTIONS = ("name", "object", "enum", "namedtuple")
 
 
 class UserFunctions:
-    """The user's modules. Making this imports them, and raises `UsageError` if that fails."""
+    """The user's kernels and references. Making this imports their modules, and raises `UsageError` if that fails."""
 
     def __init__(self, options: WatchOptions, program_scope: ProgramScope) -> None:
-        self.program_scope = program_scope
+        self.program_scope = program_scope  # the program's `sys.path` and packages
+        # In place of a module, `ref` may have the word "float64": the same op in double precision.
         has_float64 = FLOAT64_REFERENCE in options.ref
+        # Calls are judged by the code of `optrace replay`, with these options.
         self.replay_options = ReplayOptions(
             reference_names=(FLOAT64_REFERENCE,) if has_float64 else (), criteria=parse_criteria(options.criteria)
         )
         reference_modules = [module for module in options.ref if module != FLOAT64_REFERENCE]
+        # Each module is imported with a `sys.path` of its own. The program's is put back at the end of this block.
         with program_scope.left_for_a_while():
-            self._kernels = UserModules(options.impl, NoMonitor()) if options.impl else None
-            self._references = UserModules(reference_modules, NoMonitor()) if reference_modules else None
+            no_progress_reports = NoMonitor()
+            self._kernels = UserModules(options.impl, no_progress_reports) if options.impl else None
+            self._references = UserModules(reference_modules, no_progress_reports) if reference_modules else None
 
     def find_kernel(self, record: Record) -> Implementation | None:
-        """Return the kernel for a call, or None if the user gave no `impl`. Raises `Unsupported` if that lacks one."""
+        """Return the kernel for a call, or None if the user gave no `impl`.
+
+        Raises `NoImplementation` if the modules in `impl` have no kernel for the call.
+        """
         return None if self._kernels is None else self._search(self._kernels, record)
 
     def find_reference(self, record: Record) -> Implementation | None:
-        """Return the function of the user's that is the reference for a call, or None if there is none."""
+        """Return the user's reference function for a call, or None if there is none."""
         try:
             return None if self._references is None else self._search(self._references, record)
         except NoImplementation:
             return None
 
     def _search(self, modules: UserModules, record: Record) -> Implementation:
+        """Return the function that these modules have for a call. Raises `NoImplementation` if they have none."""
         if implementation := modules.found_earlier(record):
             return implementation
         try:
             # The lock keeps other threads from changing which modules are imported while the search looks at them.
             with scope_lock, self.program_scope.left_for_a_while():
                 return modules.find(Case(record, Path(), record.op))
-        except MistypedName:
+        except MistypedName:  # The search has found what looks like a mistake in the user's modules.
+            # A claim is one use of `@optrace.implements`, which names the ops that a function implements.
             if any(record.op in claim.ops for claim in claims):
                 raise
-            # The module only imports the program's own function. Replay checks that against the ops in a folder, but
-            # nobody knows yet which other ops this program will call.
+            # No claim names this op: the module only imports a function of that name from the program. Replay would
+            # look for a misspelt claim among the recorded ops, but nobody knows yet which ops this program will call.
             names = [entry.name for claim in claims for entry in claim.ops.entries]
             raise NoImplementation(f"{record.op} is not implemented{did_you_mean(record.op, names)}") from None
 
 
-def with_programs_classes(implementation: Implementation, record: Record) -> Implementation:
+def allow_classes_in_arguments(implementation: Implementation, record: Record) -> Implementation:
     """Return the implementation with permission to use the classes and functions that a call's arguments name.
 
-    Replay withholds those unless the kernel's module offers them, since a case may be a stranger's. A live call is not.
+    When arguments are rebuilt from a record, only classes from the kernel's own module are normally allowed, since a
+    record on disk may come from a stranger. A call of the running program can be trusted.
     """
-    if implementation.is_builtin:
+    if implementation.is_builtin:  # It is a framework's own op.
         return implementation
     arguments = [*record.args, *record.kwargs.values()]
-    names = [name for tag in _TAGS_THAT_NAME for name in find_tagged(arguments, tag)]
+    names = [name for tag in _TAGS_OF_CLASSES_AND_FUNCTIONS for name in find_tagged(arguments, tag)]
     if not names:
         return implementation
     extended = copy(implementation)
@@ -91,10 +97,14 @@ def with_programs_classes(implementation: Implementation, record: Record) -> Imp
 
 
 def _modules_that_define(names: list[str]) -> list[ModuleType]:
-    """Return modules in which each `module:qualname` is found. A framework's come last, as others reuse its names."""
+    """Return the modules in which to look up these names, each of the form `module:qualname`.
+
+    A framework's modules come last, because the program may have classes with the same names as the framework's.
+    Classes that were defined inside functions are put into a module that is made here.
+    """
     local_names = {name.partition(":")[2] for name in names if "<locals>" in name}
     local_classes = ModuleType("the program")
-    for cls in list(type_cache):  # It has the class of each value that has been described lately.
+    for cls in list(type_cache):  # This cache has the class of each argument that optrace has seen lately.
         if cls.__qualname__ in local_names:
             setattr(local_classes, cls.__name__, cls)
     module_names = dict.fromkeys(["__main__", *(name.partition(":")[0] for name in names)])

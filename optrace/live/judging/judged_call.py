@@ -1,10 +1,13 @@
 """Judging one call of the running program.
 
-The inputs are copied before the program's function runs. Afterwards a *second run* is made on the copies: of the kernel
-or, if that was *swapped in* to run in the op's place, of the program's function. A reference of the user's gets another
-such run. If the kernel's run does not pass a quick check, the call becomes a case in memory, and replay judges it in a
-*trial*. A *group* is those inputs that share memory, or one input by itself. A *pool* is a large input of which a call
-touches only some rows.
+The inputs are copied before the *program's function*, which is the op that the program called, runs. Afterwards the
+user's kernel makes a *second run*, on the copies. If the kernel is *swapped in*, the two change places: the kernel runs
+on the program's tensors, and the program's function makes the second run. A reference function of the user's gets a
+further run on other copies.
+
+Most calls pass a *quick check*, which accepts only results that are clearly right. Any other call becomes a test case
+in memory, and the code of `optrace replay` judges that in a *trial*. A *group* is those inputs that share memory, or
+one input by itself.
 """
 
 from collections.abc import Callable
@@ -31,14 +34,17 @@ from optrace.store.case import Case
 
 
 class CallVerdict(NamedTuple):
-    """The verdict on a call that did not pass the quick check, and the call as a case, which reads its tensors."""
+    """The verdict on a call that did not pass the quick check, with the call as a test case."""
 
     verdict: Verdict
-    case: Case | None = None
+    case: Case | None = None  # It refers to the call's tensors, and is valid only until they change.
 
 
 class JudgedCall:
-    """One call that is to be judged. Make it before the call runs. That raises `Unsupported` if it cannot be judged."""
+    """One call that is to be judged.
+
+    Make this before the call runs. The constructor raises `Unsupported` if the call cannot be judged.
+    """
 
     # Most calls leave these as they are.
     _stored_tensors: StoredTensors | None = None  # finds the tensors that the program's run puts into its arguments
@@ -47,17 +53,19 @@ class JudgedCall:
     def __init__(
         self, call: LiveCall, inputs: DescribedInputs, plan: SignaturePlan, take_buffer: Callable[[], CopyBuffer]
     ) -> None:
+        """Copy the inputs. `plan` says which functions to run, and `take_buffer` returns host memory for copies."""
         self._call = call
         self._inputs = inputs
         self._plan = plan
-        if plan.devices_by_framework:
+        if plan.devices_by_framework:  # Some input is on a device.
             self._wait_for_inputs_on_host()
         runs = self._runs = CallRuns(call, inputs, plan.layout)
-        if call.op.framework is None:  # A framework's own op stores no tensors in its arguments.
+        if call.op.framework is None:  # Otherwise it is a framework's built-in op, which stores no tensors.
             self._stored_tensors = call.track_stored_tensors(inputs.signature)
-        self._second_run = self._references_run = runs.copy_inputs(take_buffer(), plan.copies_only_written_inputs)
+        self._second_run = runs.copy_inputs(take_buffer(), plan.copies_only_written_inputs)
+        self._reference_run = self._second_run  # If no second run is made, the reference can use those copies.
         if plan.reference is not None and plan.has_second_run:
-            self._references_run = runs.copy_inputs(take_buffer())
+            self._reference_run = runs.copy_inputs(take_buffer())
 
     def _wait_for_inputs_on_host(self) -> None:
         """Wait until the inputs can be read. A queued copy from a device may still be filling one on the host."""
@@ -88,8 +96,9 @@ class JudgedCall:
         try:
             if plan.is_kernel_swapped_in:
                 return self._judge_swapped(has_raised)
-            if plan.needs_gradients or plan.is_callable_only_by_replay or runs.has_reallocated_input:
+            if plan.needs_gradients or plan.needs_tensors_built_by_replay or runs.has_reallocated_input:
                 return self._judge_by_trial()
+            # There is no kernel, so the program's own run is judged against the reference.
             if not plan.has_second_run:
                 return self._compare(runs.programs_run, runs.programs_run)
             try:
@@ -104,7 +113,7 @@ class JudgedCall:
             return CallVerdict(plan.verdict_on_unjudged(self._call, runs.case_of(runs.programs_run), error))
 
     def _judge_by_trial(self) -> CallVerdict | None:
-        """Let replay run the functions and judge them, unless their results and gradients pass a quick check."""
+        """Let replay run the functions and judge them. Return None if a quick check with gradients passes first."""
         if self._plan.needs_gradients and self._gradients_pass_quick_check():
             return None
         case = self._runs.case_of(self._runs.programs_run)
@@ -123,7 +132,8 @@ class JudgedCall:
             has_not_passed = judgement is not None and not judgement.verdict.passed
             if has_not_passed or not plan.needs_gradients or self._gradients_pass_quick_check():
                 return judgement
-        # An exception may not be the kernel's: activation checkpointing raises one to stop early. So it must recur.
+        # The kernel may not be the cause of an exception: activation checkpointing raises one to stop early. So the
+        # kernel fails only if it raises again in the trial.
         case = self._runs.case_of(self._second_run)
         verdict = plan.make_trial(self._call, case).run_and_judge()
         if has_raised and verdict.passed:
@@ -134,41 +144,48 @@ class JudgedCall:
         """Give the program's inputs their values from before the call. No second run may have been made."""
         self._runs.undo_all_writes(self._second_run)
 
-    def undo_stray_writes(self, result: Any) -> Any:
+    def undo_wrong_writes(self, result: Any) -> Any:
         """Put back the inputs that a swapped kernel wrote and the program's function did not. Return the result.
 
-        A result that is such an input is copied first. If it is part of a larger result, the input is left as it is.
+        If the result is such an input, a copy of it is returned. If such an input is only a part of the result, as in a
+        tuple, that input is not put back.
         """
         runs, groups = self._runs, self._runs.layout.groups
-        numbers = self._wrongly_written_groups()
-        if not numbers:
+        group_numbers = self._wrongly_written_groups()
+        if not group_numbers:
             return result
         scanner = ArgumentScanner()  # collects the tensors in the result, and their addresses
         scanner.scan([result])
         viewed_inputs = {index_of_input_at(address, runs.layout, runs.programs_run) for address in scanner.addresses}
-        numbers_with_result = [number for number in numbers if not viewed_inputs.isdisjoint(groups[number].members)]
-        if numbers_with_result and scanner.tensors[0] is result:
+        groups_in_result = [number for number in group_numbers if not viewed_inputs.isdisjoint(groups[number].members)]
+        if groups_in_result and scanner.tensors[0] is result:
             result = cast("Copyable", adapter_for(result)).copy_of(result)
         else:
-            numbers = [number for number in numbers if number not in numbers_with_result]
-        runs.undo_writes(self._second_run, numbers)
+            group_numbers = [number for number in group_numbers if number not in groups_in_result]
+        runs.undo_writes(self._second_run, group_numbers)
         return result
 
     def _wrongly_written_groups(self) -> list[int]:
-        """Return the numbers of the groups that a swapped kernel wrote, and that the program's function leaves."""
+        """Return the numbers of the groups that a swapped kernel wrote, and that the program's function did not."""
         runs, groups = self._runs, self._runs.layout.groups
         if runs.has_reallocated_input or not self._has_programs_function_run_on_copies:
             return []
-        numbers = [number for number in runs.groups_written_by_program if not groups[number].is_declared_written]
-        rightly_changed = runs.inputs_changed_by(self._second_run) if numbers else {}
-        return [number for number in numbers if rightly_changed.keys().isdisjoint(groups[number].members)]
+        group_numbers = [number for number in runs.groups_written_by_program if not groups[number].is_declared_written]
+        changed_by_programs_function = runs.inputs_changed_by(self._second_run) if group_numbers else {}
+        return [
+            number for number in group_numbers if changed_by_programs_function.keys().isdisjoint(groups[number].members)
+        ]
 
     def _run(self, caller: LiveCaller, run: FunctionRun) -> None:
-        """Make a second run. Raises `Unsupported` if the function declines, and `FunctionRaised` if it raises."""
+        """Run the caller's function on the copies in `run`, and put what it gave into `run`.
+
+        Raises `Unsupported` if the function declines the call, and `FunctionRaised` if it raises anything else.
+        """
         plan, runs = self._plan, self._runs
-        if plan.may_functions_import:
+        if plan.needs_import_scope:
             caller.implementation.enter_import_scope()  # The function then finds the modules in its own folder.
         try:
+            # A pool is a large input of which the call touches only some rows. It is not copied.
             if runs.layout.pool_indices:
                 runs.run_with_pools(caller, run)
             else:
@@ -183,7 +200,10 @@ class JudgedCall:
             self._wait_for_devices()
 
     def _compare(self, actual: FunctionRun, recorded: FunctionRun) -> CallVerdict | None:
-        """Judge the kernel's run. `recorded` is the run of the program's function, which may be the same run."""
+        """Judge the kernel's run, `actual`. Return None if it passes the quick check.
+
+        `recorded` is the run of the program's function. If there is no kernel, the two may be the same run.
+        """
         plan, runs = self._plan, self._runs
         if plan.can_check_quickly:
             expected = recorded if plan.reference is None else self._run_reference(plan.reference, actual, recorded)
@@ -191,32 +211,36 @@ class JudgedCall:
                 return None
         case = runs.case_of(recorded)
         trial = plan.make_trial(self._call, case)
-        verdict = assess_run(trial, case if actual is recorded else runs.case_of(actual), actual.overrun_message)
-        verdict.lacks_reference = plan.has_ref_option and trial.reference is None
+        kernel_case = case if actual is recorded else runs.case_of(actual)
+        verdict = assess_run(trial, kernel_case, actual.overrun_message)
+        verdict.lacks_reference = plan.was_ref_given and trial.reference is None
         return CallVerdict(verdict, case)
 
     def _run_reference(self, reference: LiveCaller, actual: FunctionRun, recorded: FunctionRun) -> FunctionRun | None:
         """Return a run of the user's reference for the quick check, or None if that check cannot decide the call."""
-        if self._plan.is_callable_only_by_replay or not have_same_form(actual.result, recorded.result):
+        if self._plan.needs_tensors_built_by_replay or not have_same_form(actual.result, recorded.result):
             return None
         try:
-            self._run(reference, self._references_run)
+            self._run(reference, self._reference_run)
         except (FunctionRaised, Unsupported):
-            return None  # Replay runs the reference again, and says what its refusal means.
-        return self._references_run
+            return None  # The trial runs the reference again, and reports why it gave no result.
+        return self._reference_run
 
     def _gradients_pass_quick_check(self) -> bool:
-        """Return whether both passes are clearly right. Only on a device does that check save more than it costs."""
+        """Return whether the kernel's results and gradients are both clearly right.
+
+        On the host this returns False at once, because the check saves time only on a device.
+        """
         plan, runs = self._plan, self._runs
         has_written_inputs = runs.layout.pool_indices or runs.groups_written_by_program
-        is_simple = not (plan.is_callable_only_by_replay or plan.has_user_thresholds or has_written_inputs)
+        is_simple = not (plan.needs_tensors_built_by_replay or plan.has_user_thresholds or has_written_inputs)
         if not (plan.devices_by_framework and is_simple and plan.can_check_quickly):
             return False
         programs_function = plan.programs_function(self._call)
         run_kernel = partial(self._run, plan.kernel or programs_function)
-        run_trusted = partial(self._run, plan.reference or programs_function)
+        run_reference = partial(self._run, plan.reference or programs_function)
         try:
-            return gradients_pass_quick_check(runs, run_kernel, run_trusted)
+            return gradients_pass_quick_check(runs, run_kernel, run_reference)
         except DeviceFault:
             raise
         except Exception:  # noqa: BLE001 - replay runs both functions again, and says what the exception means

@@ -1,9 +1,10 @@
-"""Copying a large input that the op only reads, such as a table of embeddings, with few passes over memory.
+"""Copying a large input that an op only reads, such as a table of embeddings, with few passes over memory.
 
-A `HostGroup` copies some inputs of a call, and later reads both the copy and the original to see whether a function
-has written to the copy. Here the input is hashed in *pieces* that fit in the processor's cache. A piece that is still
-there from an earlier call is not copied again, and a write shows in the hashes of the copy alone. Each method takes
-the original or the copy by its address.
+The base class, `HostGroup`, copies an input for a kernel. Afterwards it reads both the copy and the original, to see
+whether the kernel has written to the copy. Here the input is hashed in *pieces* that fit in the processor's cache. A
+piece whose copy is left from an earlier call is not copied again, and a write shows in the hashes of the copy alone.
+
+The arguments `original` and `copy` are addresses.
 """
 
 import ctypes
@@ -15,21 +16,28 @@ from xxhash import xxh3_128_digest
 from optrace.live.judging.copy_buffer import CopyBuffer
 from optrace.live.judging.groups import HostGroup
 
-LARGE_GROUP_BYTES = 16 << 20  # A smaller group and its copy stay in the cache, where comparing beats hashing.
+# A smaller input and its copy stay in the cache, where comparing them is quicker than hashing.
+LARGE_GROUP_BYTES = 16 << 20
 
 _PIECE_BYTES = 512 << 10
 
 
 class LargeHostGroup(HostGroup):
-    """A large input in host memory, with any others that share its memory. Its copy has a block to itself."""
+    """A large input in host memory, with any other inputs that share its memory.
+
+    Its copy lies in a block of memory of its own, `buffer.for_large_input`.
+    """
 
     def copy(self, original: int, buffer: CopyBuffer, tensors: list[Any], has_bytes_already: bool = False) -> int:
-        """Copy the pieces that the block lacks. Put the new tensors into `tensors`, and return the copy's address."""
+        """Copy the pieces that the block lacks, and return the copy's address.
+
+        `tensors` has the call's inputs. Those of this group are replaced by tensors that view the copy.
+        """
         block = buffer.for_large_input
         block.reserve(self.needed_buffer_bytes)
         address = block.address + self.start_in_buffer
         reusable_hashes = block.hash_by_piece_address if block.is_known_to_match_hashes else {}
-        block.is_known_to_match_hashes = False  # A function is about to get the copy.
+        block.is_known_to_match_hashes = False  # The kernel is about to get the copy, and may write to it.
         block.hash_by_piece_address = {}
         for offset, piece in self._pieces(original):
             piece_hash = block.hash_by_piece_address[address + offset] = xxh3_128_digest(piece)

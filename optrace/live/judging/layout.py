@@ -1,9 +1,11 @@
-"""Deciding how the inputs of a call are copied. All calls with one signature, which is their inputs without the values,
-share that decision.
+"""Deciding how the inputs of a call are copied.
+
+This is decided once for each *signature*: one op with one set of shapes, dtypes and other arguments.
 
 A *group* is those inputs that share memory, or one input by itself. Its *span* is the bytes from its lowest element to
-its highest. A *pool* is a large input of which a call touches only some rows, such as a paged KV cache. It is never
-copied. A `Tensor` is only the description of an input.
+its highest. Most groups on the host are copied into one reused block of memory, the *buffer*. A *pool* is a large input
+of which a call touches only some rows, such as a paged KV cache. It is never copied. A `Tensor` is only the description
+of an input.
 """
 
 from functools import cached_property
@@ -17,8 +19,8 @@ from optrace.recording.signature.signatures import Signature
 from optrace.runtime import adapters
 
 # A group is not copied with the gaps between its elements if that takes more than this many times its own bytes.
-_MOST_SPAN_PER_BYTE = 3
-_SMALL_SPAN = 1 << 20
+_MAX_SPAN_PER_BYTE = 3
+_SMALL_SPAN = 1 << 20  # A span of at most this many bytes is always copied with its gaps.
 
 
 class InputLayout:
@@ -28,20 +30,23 @@ class InputLayout:
         self.names = list(signature.tensors)
         self.descriptions = list(signature.tensors.values())
         self.groups: list[InputGroup] = []
-        self.pool_indices: list[int] = []  # among the inputs
-        self.buffer_bytes = 0  # the host memory that one copy of the groups takes, without a `LargeHostGroup`
+        self.pool_indices: list[int] = []  # the index of each pool among the inputs
+        self.buffer_bytes = 0  # how much of the buffer the copies take. A `LargeHostGroup` has other memory.
         self.has_written_inputs = False  # whether there is a pool, or an input that the op declares that it writes
-        self.is_all_in_buffer = True  # whether every copy lies in the one block of `buffer_bytes`
+        self.is_all_in_buffer = True  # whether the copy of every input lies in the buffer
         self._op = signature.op
-        # An op that a framework dispatches is called after autograd has dealt with its tensors.
-        self._is_below_autograd = signature.op.framework is not None
+        # A framework's built-in op is called after autograd has noted the call, so its copies need not track gradients.
+        self._is_below_autograd = signature.op.is_frameworks_own
         for members in _group_by_shared_memory(signature.tensors):
+            # `row_hints` names the pools: the inputs for which the user has declared `Arg(rows=...)`.
             if signature.row_hints and any(self.names[index] in signature.row_hints for index in members):
                 self._add_pools(members, signature)
             else:
                 self._add_group(self._make_group(members))
-        # This is the usual case: each input is a group of its own on the host, whose span starts at its address.
-        self.are_addresses_handles = len(self.groups) == len(self.names) and all(map(_starts_at_address, self.groups))
+        # A *handle* is the value by which a group refers to its memory. Usually each input is a group of its own on the
+        # host, whose span starts at the input's address. The list of addresses then serves as the list of handles.
+        is_each_input_a_group = len(self.groups) == len(self.names)
+        self.uses_addresses_as_handles = is_each_input_a_group and all(map(_starts_at_address, self.groups))
 
     @cached_property
     def byte_ranges(self) -> list[tuple[int, int]]:
@@ -67,10 +72,15 @@ class InputLayout:
             self.is_all_in_buffer = False
 
     def _make_group(self, members: dict[int, Tensor]) -> InputGroup:
-        """Return the group that copies these inputs quickest: on their device, in the buffer, or by building them."""
+        """Return the kind of group that copies these inputs quickest. `members` has them by their index.
+
+        The span is copied on its device, or into the buffer. If neither is possible, each tensor is rebuilt from its
+        values.
+        """
         first, *others = members.values()
         number = len(self.groups)
-        if first.count and all(tensor.framework == first.framework for tensor in others):
+        has_elements = first.count > 0
+        if has_elements and all(tensor.framework == first.framework for tensor in others):
             can_view_device_memory = first.device != "cpu" and hasattr(adapters.load(first.framework), "bytes_around")
             if can_view_device_memory:
                 return DeviceGroup(members, number, self._is_below_autograd)
@@ -82,16 +92,17 @@ class InputLayout:
         group = HostGroup(members, number, self.buffer_bytes, self._is_below_autograd)
         if group.span_bytes <= _SMALL_SPAN:
             return group
-        if group.span_bytes > _MOST_SPAN_PER_BYTE * sum(tensor.nbytes for tensor in members.values()):
+        if group.span_bytes > _MAX_SPAN_PER_BYTE * sum(tensor.nbytes for tensor in members.values()):
             return RebuiltGroup(members, self.names, self._is_below_autograd)
         if group.span_bytes >= LARGE_GROUP_BYTES and not group.is_declared_written and self._can_add_large_group():
-            return LargeHostGroup(members, number, 0, self._is_below_autograd)
+            return LargeHostGroup(members, number, free_position=0, is_below_autograd=self._is_below_autograd)
         return group
 
     def _can_add_large_group(self) -> bool:
-        """Return whether an input may be a `LargeHostGroup`, whose original is read only once. A call has one at most.
+        """Return whether another input may be a `LargeHostGroup`. A call can have only one.
 
-        A custom op may write more inputs than it declares, which would then go unseen.
+        Such a group never looks at the program's tensor after copying it. A custom op, which a user has registered with
+        a framework, may write more inputs than it declares, and such a write would go unseen.
         """
         is_custom_op = self._op.declares_writes and not adapters.is_builtin(self._op.name)
         return not (is_custom_op or any(isinstance(group, LargeHostGroup) for group in self.groups))

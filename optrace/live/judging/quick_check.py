@@ -1,18 +1,19 @@
-"""The quick check of a kernel's run. It never fails one: whatever it cannot pass goes to replay's judge.
+"""The quick check of a kernel's run. It passes runs that are clearly right, and never fails one.
 
-A run passes if its results and its inputs have the expected bits. Its outputs may also be floats that are so near the
-expected ones that the judge would certainly pass them. On a device, that is found out on the device.
+A run passes if its results, and its inputs afterwards, have the expected bits. Floats also pass if they are very near
+the expected ones. Tensors on a device are compared on that device. So False from any test here means only "not sure".
+The run then goes to the *judge*: the full, slower comparison that `optrace replay` uses.
 
-A *live* tensor is a framework's own object. A *key* is a hashable summary of a result without its tensors' values, and
-a scanner makes one while it collects those tensors. A *group* is those inputs that share memory, or one input by
-itself. A *share* is an error relative to the size of the values.
+A *live* tensor is a framework's own object. A *key* is a hashable summary of a result without its tensors' values. An
+`ArgumentScanner` makes keys, and collects the tensors and their addresses. A *group* is those inputs that share memory,
+or one input by itself.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, TypeAlias, cast
 
-from optrace.live.judging.assessing import passes_without_evidence
+from optrace.live.judging.assessing import passes_without_extra_runs
 from optrace.live.judging.groups import compare_memory
 from optrace.live.judging.layout import InputLayout
 from optrace.live.judging.runs import CallRuns, FunctionRun
@@ -27,31 +28,37 @@ from optrace.runtime.flatten import ArgumentScanner, CacheKey
 from optrace.runtime.key_to_json import to_node
 from optrace.runtime.types import type_cache
 
-# What the quick check demands: the expected bits; or values about which the judge would have no doubt; or values that
-# it would pass, though it might note that they have more rounding error than the expected ones.
+# What the quick check demands. "same bits": exactly the expected bits. "no doubt": values that the judge would pass
+# without any remark. "a pass": values that it would pass, perhaps with a note that they have more rounding error than
+# the expected ones.
 Closeness: TypeAlias = Literal["same bits", "no doubt", "a pass"]
-# Takes the actual and the expected live tensor, and then their addresses. False decides nothing.
+# A test takes the actual and the expected live tensor, and then their addresses.
 _TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
 
-# Two results of 16 bits that were each rounded once differ in few elements. Truncation changes half of them.
-_MEAN_SHARE_IN_16_BITS = 0.05  # of the dtype's eps
-_MEAN_SHARE_OF_LARGEST = 0.09  # Past this, in float32, the judge would ask for a result in float64.
+# This limit on the mean relative error is a fraction of the dtype's eps. Two 16-bit results that were each rounded once
+# differ in few elements. A kernel that truncates changes half of them.
+_MAX_MEAN_ERROR_IN_16_BITS = 0.05
+# This one, for float32 and float64, is a fraction of the limit on the largest relative error. Past it, in float32, the
+# judge would ask for a run in float64.
+_MAX_MEAN_ERROR_IN_WIDE_FLOATS = 0.09
 
-_tests: BoundedCache[tuple[CacheKey, CacheKey, Closeness], _TensorTest] = BoundedCache(4096)  # by the two keys
+# the test for each pair of an actual and an expected tensor, by their keys
+_tests: BoundedCache[tuple[CacheKey, CacheKey, Closeness], _TensorTest] = BoundedCache(4096)
 
 
 def passes_quick_check(runs: CallRuns, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
     """Return whether the actual run clearly gave what the expected one gave."""
     layout = runs.layout
+    # A pool is a large input of which the call touches only some rows. Only the judge compares those rows.
     if actual.overrun_message or expected.overrun_message or runs.has_reallocated_input or layout.pool_indices:
         return False
     if actual.result is None and not runs.groups_written_by_program:
         return False  # There is nothing to compare, which is no pass.
-    is_same_new_tensor = _is_same_new_tensor(layout, actual, expected, closeness)
-    if not (is_same_new_tensor or _have_same_results(layout, actual, expected, closeness)):
+    are_close_tensors = _are_close_single_tensors(layout, actual, expected, closeness)
+    if not (are_close_tensors or _have_close_results(layout, actual, expected, closeness)):
         return False
-    # The other groups are as the program left them, in both runs.
-    for number in actual.groups_unlike_programs + expected.groups_unlike_programs:
+    # Compare the inputs. A group in neither list has, in both runs, the bits that the program's own run left in it.
+    for number in actual.groups_differing_from_program + expected.groups_differing_from_program:
         group = layout.groups[number]
         if not group.are_equal(actual.memory_handles[number], expected.memory_handles[number]):
             index, *other_indices = group.members
@@ -62,16 +69,18 @@ def passes_quick_check(runs: CallRuns, actual: FunctionRun, expected: FunctionRu
     return True
 
 
-def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
-    """Return whether each run gave just one tensor, which is no input, and the two are close.
+def _are_close_single_tensors(
+    layout: InputLayout, actual: FunctionRun, expected: FunctionRun, closeness: Closeness
+) -> bool:
+    """Return whether each run gave just one tensor, which is not an input, and the two are close.
 
-    This is the usual case, and takes a third of the time of `_have_same_results`. False decides nothing.
+    This is the usual case, and takes a third of the time of `_have_close_results`.
     """
     live, expected_live = actual.result, expected.result
     if actual.stored_in_arguments or expected.stored_in_arguments or type(expected_live) is not type(live):
         return False
     type_info = type_cache.get(type(live))
-    if type_info is None or type_info.key_and_address_of is None:  # It is no class of tensors that was met before.
+    if type_info is None or type_info.key_and_address_of is None:  # It is not a known class of tensors.
         return False
     key, address = type_info.key_and_address_of(live)
     expected_key, expected_address = type_info.key_and_address_of(expected_live)
@@ -81,7 +90,8 @@ def _is_same_new_tensor(layout: InputLayout, actual: FunctionRun, expected: Func
     return test(live, expected_live, address, expected_address)
 
 
-def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
+def _have_close_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
+    """Return whether two runs returned close tensors in equal structures, and stored such in their arguments."""
     actual_scanner, expected_scanner = ArgumentScanner(), ArgumentScanner()
     outputs, expected_outputs = actual.result, expected.result
     if actual.stored_in_arguments or expected.stored_in_arguments:
@@ -96,7 +106,7 @@ def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: Funct
     for position, (key, expected_key) in enumerate(keys):
         live, expected_live, address = tensors[position], expected_tensors[position], actual_scanner.addresses[position]
         index = index_of_input_at(address, layout, actual)
-        if index is not None:  # An input that both runs return is compared with the other inputs.
+        if index is not None:  # The result is an input. The caller compares the inputs' values.
             if live is not actual.input_tensors[index] or expected_live is not expected.input_tensors[index]:
                 return False
             continue
@@ -111,12 +121,12 @@ def _have_same_results(layout: InputLayout, actual: FunctionRun, expected: Funct
 def _pair_tensor_keys(actual: CacheKey, expected: CacheKey) -> list[tuple[CacheKey, CacheKey]] | None:
     """Return the keys of each pair of tensors in two results, or None if the results differ in anything else.
 
-    A result's key is that of a tensor, or a plain value, or a tuple of a tag and more keys.
+    A result's key is a tensor's key, or a plain value, or a tuple of a word for the kind of value and more keys.
     """
     if _is_key_of_tensor(actual) and _is_key_of_tensor(expected):
         return [(actual, expected)]
     if type(actual) is not tuple or type(expected) is not tuple:
-        return [] if actual == expected and actual != "unknown" else None  # That tag marks what cannot be compared.
+        return [] if actual == expected and actual != "unknown" else None  # That word marks a value of unknown kind.
     if len(actual) != len(expected):
         return None
     pairs = []
@@ -132,7 +142,7 @@ def _is_key_of_tensor(key: CacheKey) -> bool:
     return type(key) is tuple and bool(key) and isinstance(key[0], type)  # It starts with the tensor's class.
 
 
-def _outline(key: CacheKey) -> JsonNode:
+def _structure_without_tensors(key: CacheKey) -> JsonNode:
     """Return a result's structure and its plain values as JSON, without anything about its tensors."""
     return to_node(key, name_tensor=lambda path: "")
 
@@ -158,26 +168,27 @@ def have_same_form(first: Any, second: Any) -> bool:
         scanner.omits_numbers_and_strings = True
         (key,) = scanner.scan([result])
         tensors = map(adapters.describe, scanner.tensors)
-        forms.append((_outline(key), [(tensor.dtype, tensor.shape) for tensor in tensors]))
+        forms.append((_structure_without_tensors(key), [(tensor.dtype, tensor.shape) for tensor in tensors]))
     return forms[0] == forms[1]
 
 
 def tensors_pass_quick_check(actual: Any, expected: Any, closeness: Closeness) -> bool:
-    """Return whether a live tensor is clearly as close to the expected one as is demanded."""
+    """Return whether a live tensor is clearly as close to the expected one as `closeness` demands."""
     scanner = ArgumentScanner()
     scanner.scan((actual, expected))
     return _choose_test(actual, expected, closeness)(actual, expected, *scanner.addresses)
 
 
 def _choose_test(actual: Any, expected: Any, closeness: Closeness) -> _TensorTest:
-    """Return the test for all live tensors that are described as these two are."""
+    """Return the test for all pairs of live tensors with the dtypes, shapes, strides and devices of these two."""
     tensor, other = adapters.describe(actual), adapters.describe(expected)
     adapter = adapters.load(tensor.framework)
-    if tensor.unsupported or other.unsupported or _form_of(tensor) != _form_of(other):
+    # An unsupported tensor, such as a sparse one, has no values that optrace can read.
+    if tensor.unsupported or other.unsupported or _what_must_match(tensor) != _what_must_match(other):
         return _leave_to_judge
-    if tensor.has_other_strides_than(other):  # The judge has a note for that.
+    if tensor.has_other_strides_than(other):  # The judge tells the user of that in a note.
         return _leave_to_judge
-    if not tensor.count:
+    if not tensor.count:  # It has no elements.
         return lambda *_: True
     if tensor.device != "cpu" and hasattr(adapter, "error_shares"):
         return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], closeness)
@@ -187,7 +198,8 @@ def _choose_test(actual: Any, expected: Any, closeness: Closeness) -> _TensorTes
     return _leave_to_judge
 
 
-def _form_of(tensor: Tensor) -> tuple[object, ...]:
+def _what_must_match(tensor: Tensor) -> tuple[object, ...]:
+    # These flags change which values the bits in memory stand for.
     value_traits = [trait for trait in tensor.traits if trait in ("conj", "neg", "big_endian")]
     return tensor.framework, tensor.device, tensor.dtype, tensor.shape, value_traits
 
@@ -199,12 +211,12 @@ def _leave_to_judge(*_: Any) -> bool:
 def _is_near_on_host(
     size: int, closeness: Closeness, actual: Any, expected: Any, address: int, expected_address: int
 ) -> bool:
-    """Return whether two tensors of `size` bytes have the same bits, or else leave the judge of values in no doubt."""
+    """Return whether two tensors of `size` bytes have the same bits, or the judge passes their values at once."""
     if not (address and expected_address):
         return False
     if not compare_memory(address, expected_address, size):
         return True
-    return closeness != "same bits" and passes_without_evidence(
+    return closeness != "same bits" and passes_without_extra_runs(
         actual, expected, looks_for_notes=closeness == "no doubt"
     )
 
@@ -212,17 +224,22 @@ def _is_near_on_host(
 def _is_near_on_device(
     adapter: DeviceWatching, dtype: DType, closeness: Closeness, actual: Any, expected: Any, *_: int
 ) -> bool:
-    """Return whether each error, and their mean, are far below all the limits of the default criterion."""
+    """Return whether each error, and the mean error, are far below all the limits of the judge."""
     if adapter.have_same_bits(actual, expected):
         return True
     if closeness == "same bits" or dtype.kind != "float" or dtype.size < 2:
         return False
-    if accumulates_in(dtype):  # float32 or float64
-        most_share = limits_of(dtype).many_line_bias  # the strictest of its limits
-        most_mean_share = _MEAN_SHARE_OF_LARGEST * most_share
+    if accumulates_in(dtype):  # Kernels keep their sums in this dtype, so it is float32 or float64.
+        # This is the strictest of the judge's limits: the one on an error that many rows or columns have in common.
+        max_relative_error = limits_of(dtype).many_line_bias
+        max_mean_relative_error = _MAX_MEAN_ERROR_IN_WIDE_FLOATS * max_relative_error
     else:
-        most_share = dtype.eps  # the distance between neighbouring values
-        most_mean_share = _MEAN_SHARE_IN_16_BITS * dtype.eps
-    shares = adapter.error_shares(actual, expected)
-    # An error of 1 or more may be one between whole numbers, which may have to be exact.
-    return shares.largest_share <= most_share and shares.mean_share <= most_mean_share and shares.largest_error < 1
+        max_relative_error = dtype.eps  # the distance between neighbouring values
+        max_mean_relative_error = _MAX_MEAN_ERROR_IN_16_BITS * dtype.eps
+    shares = adapter.error_shares(actual, expected)  # A share is an error relative to the size of the values.
+    # An absolute error of 1 or more is left to the judge: the floats may be whole numbers, which have to be exact.
+    return (
+        shares.largest_share <= max_relative_error
+        and shares.mean_share <= max_mean_relative_error
+        and shares.largest_error < 1
+    )

@@ -1,8 +1,11 @@
-"""Putting the program's random streams back after a kernel or a reference has drawn from them, or has seeded them.
+"""Restoring the program's random streams after a kernel or a reference has drawn from them, or has seeded them.
 
-The streams are the default generators of Python, of NumPy and of each framework. All threads share them, and rewinding
-a stream from which another thread has drawn would make that thread repeat its numbers. So if another thread has run
-meanwhile, a change is undone only after a function that is known to draw.
+A *stream* is a default generator: that of Python, of NumPy or of a framework. The first two together are called the
+*host* stream. All threads share the streams, and rewinding one from which another thread has drawn would make that
+thread repeat its numbers. So if another thread has run meanwhile, a change is undone only after a function that is
+known to draw random numbers.
+
+An *adapter* is optrace's module for one framework. A `Concealing` one can save and set the framework's generators.
 """
 
 import ctypes
@@ -19,13 +22,14 @@ from optrace.runtime import adapters
 
 _OBJECT_HEADER_BYTES = object.__basicsize__
 
-_known_to_draw: set[tuple[str, str]] = set()  # each function's label, with a stream that it changed while running alone
+# Each pair has a function's label, and the name of a stream that the function changed while no other thread ran.
+_known_to_draw: set[tuple[str, str]] = set()
 
 
 class _HostState(NamedTuple):
     """The states of Python's and NumPy's default generators."""
 
-    raw_state: object  # their bytes, which change whenever a state does
+    raw_state: object  # the bytes of the generator objects, which change whenever a state does
     python: Any
     numpy: Any
 
@@ -33,22 +37,27 @@ class _HostState(NamedTuple):
 class _HostGenerators:
     """Python's and NumPy's default generators.
 
-    Their states lie inside a few objects of C. Reading those objects' bytes is far quicker than asking for the states,
-    so the states are asked for only when the bytes have changed.
+    Their states lie inside a few objects that are written in C. Reading those objects' bytes is far quicker than asking
+    for the states, so the states are asked for only when the bytes have changed.
     """
 
     def __init__(self) -> None:
+        # the hidden instance behind the functions of the module `random`
         self._python: Any = vars(random)["_inst"]
+        # NumPy's counterpart. It is None until the program imports `numpy.random`.
         self.numpy: Any = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
         # NumPy's generator has another inside it, for raw bits. A program may replace that one.
-        self.numpy_bits = None if self.numpy is None else self.numpy._bit_generator
-        generators = [generator for generator in (self._python, self.numpy, self.numpy_bits) if generator is not None]
+        self.numpy_bit_generator = None if self.numpy is None else self.numpy._bit_generator
+        generators = [
+            generator for generator in (self._python, self.numpy, self.numpy_bit_generator) if generator is not None
+        ]
         self._memories = list(map(_memory_of, generators))
         self._latest_state = _HostState(None, None, None)
 
     def current_state(self) -> _HostState:
         """Return the states. As long as they do not change, the result is the very same object."""
-        raw_state = b"".join(self._memories), self._python.gauss_next  # Python keeps every second normal value there.
+        # Python makes normal values in pairs, and keeps the second of each pair in `gauss_next`.
+        raw_state = b"".join(self._memories), self._python.gauss_next
         if raw_state != self._latest_state.raw_state:
             numpy_state = None if self.numpy is None else self.numpy.get_state(legacy=False)
             self._latest_state = _HostState(raw_state, random.getstate(), numpy_state)
@@ -61,7 +70,7 @@ class _HostGenerators:
 
 
 def _memory_of(generator: object) -> memoryview:
-    """Return a view of an object's own bytes, without the header, in which its count of references changes."""
+    """Return a view of an object's bytes. The header is left out, because the reference count in it changes."""
     size = type(generator).__basicsize__ - _OBJECT_HEADER_BYTES
     return memoryview((ctypes.c_char * size).from_address(id(generator) + _OBJECT_HEADER_BYTES))
 
@@ -72,10 +81,13 @@ class SavedStreams(msgspec.Struct, gc=False):
     host: _HostGenerators
     host_state: _HostState
     framework_states: list[tuple[str, Concealing, Any]]  # each with its framework's name and adapter
-    thread_times: object  # None if there was no other thread
+    thread_times: object  # the CPU times of the other threads, or None if there was no other thread
 
     def restore(self, label: str, is_random: bool) -> None:
-        """Undo the draws of the function with this label. `is_random` says that it is meant to draw."""
+        """Undo the draws of a function that has just run.
+
+        `label` names the function, and `is_random` says that it is expected to draw random numbers.
+        """
         is_alone = self.thread_times is None
         has_host_changed = self.host.current_state() is not self.host_state
         if has_host_changed and (is_alone or self._has_drawn(label, "host", is_random)):
@@ -101,20 +113,20 @@ class RandomStreams:
     def _find_generators(self) -> None:
         self._module_count = len(sys.modules)  # Another import may bring more generators.
         self._host = _HostGenerators()
-        self._adapters = _concealing_adapters()
+        self._adapters = _load_adapters_with_generators()
 
-    def concealing_adapters(self) -> dict[str, Concealing]:
+    def adapters_with_generators(self) -> dict[str, Concealing]:
         """Return the adapters of the imported frameworks that have generators, by name."""
         host = self._host
-        has_other_bits = host.numpy is not None and host.numpy._bit_generator is not host.numpy_bits
-        if has_other_bits or len(sys.modules) != self._module_count:
+        has_new_bit_generator = host.numpy is not None and host.numpy._bit_generator is not host.numpy_bit_generator
+        if has_new_bit_generator or len(sys.modules) != self._module_count:
             self._find_generators()
         return self._adapters
 
     def save(self, devices_by_framework: dict[str, list[str]]) -> SavedStreams:
-        """Return the state of the host's streams, and of those of these devices."""
+        """Return the state of the streams on the CPU, and of the streams of these devices."""
         states = []
-        for name, adapter in self.concealing_adapters().items():
+        for name, adapter in self.adapters_with_generators().items():
             states.append((name, adapter, adapter.random_state(devices_by_framework.get(name, ()))))
         thread_times = None if threading.active_count() == 1 else _times_of_other_threads()
         return SavedStreams(self._host, self._host.current_state(), states, thread_times)
@@ -132,7 +144,7 @@ def _times_of_other_threads() -> object:
         return object()  # It equals nothing else, so another thread is taken to have run.
 
 
-def _concealing_adapters() -> dict[str, Concealing]:
-    """Return the adapters of those imported frameworks in which the program could notice extra calls, by name."""
+def _load_adapters_with_generators() -> dict[str, Concealing]:
+    """Return the adapters of those imported frameworks that have default random generators, by name."""
     loaded = {name: adapters.load(name) for name in adapters.imported_frameworks()}
     return {name: cast("Concealing", adapter) for name, adapter in loaded.items() if hasattr(adapter, "random_state")}

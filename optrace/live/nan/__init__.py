@@ -1,1 +1,1 @@
-"""Naming the call that makes a NaN, or an Inf that matters, when it happens."""
+"""`optrace watch --nan`, which reports the first call that makes a NaN or a harmful Inf, while the program runs."""

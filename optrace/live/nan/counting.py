@@ -1,11 +1,7 @@
-"""Counting the NaNs and infinities in live tensors, which are a framework's own objects, on their own device.
+"""Counting the NaNs and infinities in a tensor, on the tensor's own device.
 
-`adapters.describe` gives a tensor's dtype, shape and device. A dtype is *inexact* if it is a float or a complex one.
-
-A *mask* is a tensor that a program fills on purpose with -Inf, or with a very low number, its `mask_value`. An
-*additive* mask has only -Inf and zeros. A *fingerprint* is a few numbers that stand for a tensor's values, with these
-counts among them. `DeviceWatching` is the adapter's methods that compute on a device. A *tracer* is a compiler's
-stand-in for a tensor.
+`live` is a framework's own tensor, and `adapters.describe` gives its dtype, shape and device. An *adapter* is optrace's
+module for one framework. Only some adapters have the functions of `DeviceWatching`, which compute on a device.
 """
 
 from typing import Any, cast
@@ -25,25 +21,32 @@ def is_finite(live: Any) -> bool:
     adapter = adapters.load(tensor.framework)
     if hasattr(adapter, "is_finite") and not tensor.unsupported:
         return cast("DeviceWatching", adapter).is_finite(live)
-    counts = count_in(live)
+    counts = count_non_finite_in(live)
     return not (counts.nan or counts.has_inf)
 
 
-def count_in(live: Any) -> NonFiniteCounts:
-    """Return the counts for a tensor of any dtype. Raises `Unsupported` if it cannot be read."""
+def count_non_finite_in(live: Any) -> NonFiniteCounts:
+    """Return how many NaNs and infinities a tensor of any dtype has, and whether it looks like a mask.
+
+    A *mask* is a tensor that a program fills on purpose with -Inf, or with a very low number. Raises `Unsupported` if
+    the tensor cannot be read.
+    """
     tensor = adapters.describe(live)
     if tensor.unsupported:  # This names its kind, such as "a nested tensor".
         raise Unsupported(f"{tensor.unsupported} cannot be searched")
+    # `count` is the number of elements.
     if not tensor.count or not DTYPES[tensor.dtype].is_float_or_complex:
         return NonFiniteCounts(tensor.count)
-    if adapters.is_tracer(live):
+    if adapters.is_tracer(live):  # It is a compiler's stand-in for a tensor, and has no values.
         raise Unsupported("it was traced, and the traced code runs where optrace cannot see it")
     adapter = adapters.load(tensor.framework)
     if tensor.device == "cpu":
         return count_non_finite(apply_conj_and_neg_flags(adapter.read(live), tensor))
     if not hasattr(adapter, "non_finite_figures"):
+        # A fingerprint is a few numbers that summarise a tensor's values. These counts are among them.
         return counts_in_fingerprint(FingerprintReader(tensor).read(live), tensor.count)
     figures = cast("DeviceWatching", adapter).non_finite_figures(live)
+    has_only_minus_inf_and_zeros = figures.minus_inf + figures.zeros == tensor.count
     return NonFiniteCounts(
         tensor.count,
         figures.nan,
@@ -51,7 +54,7 @@ def count_in(live: Any) -> NonFiniteCounts:
         figures.minus_inf,
         mask_value=figures.lowest if is_mask_value(figures.lowest, figures.lowest_count, tensor.count) else 0.0,
         has_masked_row=figures.rows_of_minus_inf > 0,
-        is_additive_mask=0 < figures.minus_inf < tensor.count == figures.minus_inf + figures.zeros,
+        is_additive_mask=has_only_minus_inf_and_zeros and 0 < figures.minus_inf < tensor.count,
     )
 
 

@@ -1,9 +1,9 @@
-"""Following infinities, and NaNs that no watched call made, from one call to the next by their addresses.
+"""Following NaNs and infinities from one call to the next, by the addresses of the tensors that hold them.
 
-A *mask* is a tensor that a program fills with -Inf on purpose. A *suspect* is a call whose infinity may be a mask or a
-fault. It is *open* until a later call absorbs that infinity: takes it in and gives finite results, as softmax does.
-A *trail* is the memory of a tensor that is not finite, with the suspect that it came from. A *live* tensor is a
-framework's own object.
+A *suspect* is a call that gave such a value, which may be a fault or may be harmless. For example, a program fills a
+*mask* with -Inf on purpose. A suspect is *open* until a later call takes that value in and gives finite results, as
+softmax does. A *trail* is the memory range of a tensor that is not finite, with the suspect that it came from. A *live*
+tensor is a framework's own object.
 """
 
 import weakref
@@ -18,20 +18,20 @@ from optrace.runtime import adapters
 from optrace.runtime.memory import key_and_unique_address
 from optrace.store.case import Case
 
-_MOST_TRAILS = 256
+_MAX_TRAILS = 256
 # A suspect keeps a copy of its tensors, so only a few are remembered.
-_MOST_OPEN_SUSPECTS = 2
-_MOST_RECENT_SUSPECTS = 2
+_MAX_OPEN_SUSPECTS = 2
+_MAX_RECENT_SUSPECTS = 2
 
 
 @dataclass(eq=False)
 class SuspectCall:
     """A call that may have to be reported, with all that the report needs."""
 
-    case: Case  # with copies of the call's values
+    case: Case  # the call as a test case, with copies of its values
     place: PlaceInProgram
-    settings: Settings
-    reason: str
+    settings: Settings  # says where to write the case
+    reason: str  # what the report says of the call
 
 
 class _MemoryRange(NamedTuple):
@@ -48,8 +48,9 @@ class InfinityTrails:
 
     def __init__(self) -> None:
         self.open: list[SuspectCall] = []  # oldest first
-        self._recent: deque[SuspectCall] = deque(maxlen=_MOST_RECENT_SUSPECTS)
-        self._trails: deque[tuple[_MemoryRange, weakref.ref[SuspectCall] | None]] = deque(maxlen=_MOST_TRAILS)
+        # A trail refers to its suspect only weakly. This keeps the latest suspects alive, even if they are closed.
+        self._recent: deque[SuspectCall] = deque(maxlen=_MAX_RECENT_SUSPECTS)
+        self._trails: deque[tuple[_MemoryRange, weakref.ref[SuspectCall] | None]] = deque(maxlen=_MAX_TRAILS)
 
     @property
     def has_suspects(self) -> bool:
@@ -60,19 +61,20 @@ class InfinityTrails:
         self.reopen(suspect)
 
     def reopen(self, suspect: SuspectCall) -> None:
-        if len(self.open) < _MOST_OPEN_SUSPECTS and suspect not in self.open:
+        """Make the suspect open, unless too many are open already."""
+        if len(self.open) < _MAX_OPEN_SUSPECTS and suspect not in self.open:
             self.open.append(suspect)
 
     def close(self, suspect: SuspectCall | None) -> None:
         self.open = [other for other in self.open if other is not suspect]
 
     def mark(self, tensors: Iterable[Any], suspect: SuspectCall | None) -> None:
-        """Note where the NaNs and infinities in these live tensors came from. None stands for a mask."""
+        """Note from which suspect the NaNs and infinities in these live tensors came. For a mask, pass None."""
         source = None if suspect is None else weakref.ref(suspect)
         self._trails.extendleft((_range_of(live), source) for live in tensors)
 
     def source_of(self, live: Any) -> SuspectCall | None:
-        """Return the suspect behind a tensor that is known not to be finite, or None if there is none to name."""
+        """Return the suspect from which a tensor's NaN or Inf came, or None if no such suspect is remembered."""
         memory = _range_of(live)
         for other, source in list(self._trails):  # The newest comes first, since memory is reused.
             if other.overlaps(memory):
@@ -82,6 +84,7 @@ class InfinityTrails:
 
 def _range_of(live: Any) -> _MemoryRange:
     tensor = adapters.describe(live)
+    # With this address, two tensors' ranges overlap only if they share memory, even on a device without pointers.
     _, address = key_and_unique_address(adapters.load(tensor.framework), live, tensor.device)
     low, high = tensor.relative_byte_range  # the bytes that the elements lie in, counted from the first element
     return _MemoryRange(tensor.device, address + low, address + high)

@@ -1,1 +1,1 @@
-"""What a watch leaves behind: counts of verdicts, the cases that failed, and the call that crashed."""
+"""What `optrace watch` reports: the counts of verdicts, the calls that failed, and the call that crashed."""

@@ -1,9 +1,9 @@
-"""Keeping the running call on disk, so that it is named if the process dies during `optrace watch`.
+"""Keeping the running call on disk, so that it can be named if the process dies during `optrace watch`.
 
-A *crash note* is two small files in the folder of cases, which are written through memory. One is a call log with a
-single line, and the other is the unfinished case that this line names. That case has the call's signature, which is its
-inputs without their values. Both are blank between calls, and are deleted when the watch ends. A *run* is one start of
-the program, with all its processes.
+A *crash note* is two small memory-mapped files in the folder of test cases. One is a log of calls with a single line.
+The other is the *unfinished* case that this line names, which has a call's inputs but no outcome. It has only the
+call's *signature*: the op, the shapes, the dtypes and the other arguments, but no values of tensors. Both files are
+blank between calls, and are deleted when the watch ends.
 """
 
 import os
@@ -26,15 +26,16 @@ from optrace.store.log.entries import CALL_LOG_PATTERN, LogHeader
 from optrace.store.log.logged_call import RUNNING_CASE_PREFIX, LoggedCall
 from optrace.store.versions import declare_version
 
-_NOT_KEPT = StoredValues(omitted="watch keeps the values only of calls that fail")
-_BLANK_CASE = b'{\n "format": '  # Readers pass over an unfinished case that ends this early.
-_LOG_LABEL = "running-"
+_VALUES_NOT_KEPT = StoredValues(omitted="watch keeps the values only of calls that fail")
+_BLANK_CASE = b'{\n "format": '  # Readers ignore an unfinished case whose text ends this early.
+_LOG_NAME_MARK = "running-"  # A log with this in its file name belongs to a crash note.
 
 
 def _unfinished_case_of(signature: Signature) -> bytes:
     """Return the text of a case that has the signature's inputs without their values, and no outcome."""
     # The template is the text of the case up to its outcome, with a gap for each tensor's values.
-    head = signature.template.fill([_NOT_KEPT] * len(signature.tensors))
+    head = signature.template.fill([_VALUES_NOT_KEPT] * len(signature.tensors))
+    # The text starts with the version of its format, which depends on the features that the case uses.
     return declare_version(head, signature.template.version) + UNFINISHED_TAIL
 
 
@@ -44,19 +45,23 @@ class CrashNote:
     def __init__(self, folder: str, case_bytes: int) -> None:
         """The files will have room for a case of at least `case_bytes`."""
         self._folder = folder
-        self.capacity = whole_blocks(2 * case_bytes)  # of each file. A call's line in the log is shorter than its case.
+        # the bytes that each file has for its text. A call's line in the log is shorter than its case.
+        self.capacity = whole_blocks(2 * case_bytes)
         label = f"{unique_name()}-{os.getpid()}"
         self.case_id = f"{RUNNING_CASE_PREFIX}{label}{UNFINISHED_SUFFIX}".removesuffix(".json")
         self._case = MappedFile(f"{folder}/{self.case_id}.json", _BLANK_CASE.ljust(self.capacity))
         header = _log_header() + b"\n"
-        log_name = CALL_LOG_PATTERN.replace("*", _LOG_LABEL + label)
+        log_name = CALL_LOG_PATTERN.replace("*", _LOG_NAME_MARK + label)
         self._log = MappedFile(f"{folder}/{log_name}", header + b" " * (self.capacity + BLOCK_BYTES // 2) + b"\n")
         self.case_memory = self._case.memory
         self.line_memory = self._log.memory[len(header) :]
-        self.case_length = self.line_length = 0  # of the texts that were last written to those two
+        self.case_length = self.line_length = 0  # of the texts that were last written to the two files
 
     def delete(self) -> None:
-        """Delete the files, and their folder if that is then empty. A thread may still write to their memory."""
+        """Delete the files, and their folder if that is then empty.
+
+        Their memory stays mapped, so a thread that is still in its call can safely write to it.
+        """
         for file in (self._log, self._case):
             with suppress(OSError):
                 os.unlink(file.path)
@@ -92,7 +97,8 @@ class CrashNotes:
             note = self._replace_note(note, call.settings.folder, len(case))
             if note is None:
                 return None
-        line = encode_json(call.place().log_line(next(call_numbers), call.op.name, note.case_id, inputs.addresses))
+        begin_entry = call.place().log_line(next(call_numbers), call.op.name, note.case_id, inputs.addresses)
+        line = encode_json(begin_entry)
         note.case_length, note.line_length = len(case), len(line)
         note.case_memory[: note.case_length] = case
         note.line_memory[: note.line_length] = line
@@ -105,6 +111,7 @@ class CrashNotes:
         self._blank_notes.append(note)
 
     def _replace_note(self, too_small: CrashNote | None, folder: str, case_bytes: int) -> CrashNote | None:
+        """Delete the note that is too small, if any, and return a new one. Return None if none can be created."""
         if too_small is not None:
             self._all_notes.remove(too_small)
             too_small.close()
@@ -132,26 +139,38 @@ class CrashNotes:
 
 
 def _log_header() -> bytes:
-    run, rank, host = identity.run_name(), identity.rank(), os.uname().nodename
-    return encode_json(LogHeader(OLDEST_FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"]))
+    """Return the first line of a log of calls, which describes this process."""
+    header = LogHeader(
+        format=OLDEST_FORMAT,  # Logs use the first version of the file format.
+        run=identity.run_name(),
+        rank=identity.rank(),
+        host=os.uname().nodename,
+        pid=os.getpid(),
+        time=time.time_ns(),
+        command=["YOUR_COMMAND"],  # a placeholder, because the real arguments may hold secrets
+    )
+    return encode_json(header)
 
 
 def collect_fatal_calls(folder: Path, run: str) -> list[LoggedCall]:
-    """Return the innermost call of each thread that died during one, among this run's processes on this machine.
+    """Return the innermost call of each thread that died during a call, among one run's processes on this machine.
 
-    Blank notes, which processes that were killed between calls have left, are deleted.
+    `run` is the name that all the processes from one start of the program share. A process that was killed between
+    calls has left blank notes, and those are deleted.
     """
     calls = []
     for log in open_call_logs(folder, report=lambda error: None):
-        label = log.path.stem.partition(_LOG_LABEL)[2]
+        label = log.path.stem.partition(_LOG_NAME_MARK)[2]
         header = log.header
         if label and (header.run, header.host) == (run, os.uname().nodename) and not _is_running(header.pid):
             noted = list(log.calls_in_begin_order())
             calls += noted
             if not noted:
                 _delete_blank_note(log.path, label)
-    calls.sort(key=lambda call: call.begin.call)  # An inner call has a higher number, and so replaces the outer one.
-    return list({(call.process.pid, call.begin.thread): call for call in calls}.values())
+    # `begin.call` is the call's number. An inner call has a higher one, and so replaces the outer call of its thread.
+    calls.sort(key=lambda call: call.begin.call)
+    innermost_by_thread = {(call.process.pid, call.begin.thread): call for call in calls}
+    return list(innermost_by_thread.values())
 
 
 def _delete_blank_note(log_path: Path, label: str) -> None:

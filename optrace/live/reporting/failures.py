@@ -1,7 +1,7 @@
-"""Counting a call that failed under `optrace watch`, telling the user at once, and writing it as an ordinary case.
+"""Counting a call that failed under `optrace watch`, telling the user at once, and writing the call as a test case.
 
-A signature describes a call's inputs without their values. A verdict's `cause` is a fixed word for the kind of failure,
-such as "values" or "input changed".
+A *signature* is one op with one set of shapes, dtypes and other arguments. A verdict's `cause` is a fixed word for the
+kind of failure, such as "values" or "input changed".
 """
 
 import itertools
@@ -25,21 +25,22 @@ from optrace.store.folder import CaseFolder
 from optrace.store.log.entries import CallEnd
 from optrace.store.log.logged_call import shorten_site
 
-call_numbers = itertools.count(1)  # for the lines in this process's call logs
+call_numbers = itertools.count(1)  # numbers the calls that this process writes to its logs
 
-_ANNOUNCED_PER_OP = 3
+_ANNOUNCED_PER_OP = 3  # how many failures of each op are printed while the program runs
 
 
 @dataclass
 class _SimilarFailures:
     """The failures that have one signature and one cause."""
 
-    saved_ids: set[str] = field(default_factory=set)
-    counter: CallCounter = field(default_factory=PrivateCounter)  # of the latest one that was written
+    saved_ids: set[str] = field(default_factory=set)  # of the cases that were written for them
+    # Further failures are added to this counter, which belongs to the latest failure that was written.
+    counter: CallCounter = field(default_factory=PrivateCounter)
 
 
 class FailureReporter:
-    """Deals with each failure of one watch. Of similar failures only the first is written, and the rest are counted."""
+    """Counts, prints and writes the failures of one watch. Of similar failures, only the first ones are written."""
 
     def __init__(self, results: WatchResults) -> None:
         self._results = results
@@ -48,7 +49,10 @@ class FailureReporter:
         self._folders: set[CaseFolder] = set()  # those that were written to
 
     def report(self, verdict: Verdict, case: Case, place: PlaceInProgram, settings: Settings) -> None:
-        """Count the failure of the call in this case. GEN_CASE_LIMIT says how many similar ones to write."""
+        """Count the failure of a call, and write its case unless enough similar ones have been written.
+
+        That limit is `settings.cases_per_signature`, which the user sets with GEN_CASE_LIMIT. By default it is 1.
+        """
         key = (case.signature, verdict.status, verdict.cause, verdict.is_in_backward)
         similar = self._similar.get(key) or self._similar.put(key, _SimilarFailures())
         if len(similar.saved_ids) < (settings.cases_per_signature or 1):
@@ -69,7 +73,8 @@ class FailureReporter:
             return replace(verdict, id="", path="", reason=f"{verdict.reason}; its case was not written: {error}")
         if case_id is None:
             return replace(verdict, id="", path="", reason=f"{verdict.reason}; its case is {PAST_DISK_LIMIT}")
-        if not settings.writes_cases:  # If capture is on beside the watch, its log has the call already.
+        # If the program is also being recorded, the recording's log has the call already.
+        if not settings.writes_cases:
             _log_call(folder, case, case_id, place)
         return replace(verdict, id=case_id, path=folder.case_path(case.op, case_id))
 
@@ -85,12 +90,13 @@ class FailureReporter:
 
 
 def _log_call(folder: CaseFolder, case: Case, case_id: str, place: PlaceInProgram) -> None:
-    """Add the call to the folder's log, from which `log`, `ls` and `show` learn where and when it was made."""
+    """Add the call to the folder's log, from which commands such as `optrace log` learn where and when it was made."""
     outcome = case.record.outcome
-    no_addresses = [0] * len(case.record.tensors)
-    begin = place.log_line(next(call_numbers), case.op, case_id, no_addresses)
-    no_output_addresses = [0] * len(outcome.tensors) if outcome else []
-    end = CallEnd(begin.call, begin.time, case_id, no_output_addresses, case.status == "raised")
-    with suppress(OSError):  # The case is whole without these lines.
+    # The log has an address for each input and output tensor. Here they are not known, so each is 0.
+    input_addresses = [0] * len(case.record.tensors)
+    begin = place.log_line(next(call_numbers), case.op, case_id, input_addresses)
+    output_addresses = [0] * len(outcome.tensors) if outcome else []
+    end = CallEnd(call=begin.call, time=begin.time, case=case_id, at=output_addresses, raised=case.status == "raised")
+    with suppress(OSError):  # The case can be used without these lines.
         folder.log.append(begin)
         folder.log.append_when_possible(end)

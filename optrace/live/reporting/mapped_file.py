@@ -1,4 +1,4 @@
-"""A file that is written through memory, so that a write takes no system call and still outlives a crash."""
+"""A memory-mapped file. A write to it takes no system call, and still reaches the disk if the process crashes."""
 
 import ctypes
 import mmap
@@ -6,7 +6,8 @@ import os
 
 from optrace.store.files import create_file
 
-# Python's own `mmap` keeps a descriptor open. The program may close that, and then get its number for another file.
+# The C library's `mmap` is used, because Python's keeps a file descriptor open. The program might close that descriptor
+# and get its number for another file, which Python's `mmap` would later close.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
@@ -21,8 +22,9 @@ class MappedFile:
         """Create the file with this content. Raises `OSError` if that fails."""
         self.path = path
         try:
-            create_file(path, content)  # On a full disk, a page that was never written would cause SIGBUS later.
-        except FileNotFoundError:  # Another process has just removed the folder, which was empty.
+            # All the content is written now. On a full disk, a later write to an unwritten page would cause SIGBUS.
+            create_file(path, content)
+        except FileNotFoundError:  # Another process has just removed the empty folder. This makes it again.
             create_file(path, content)
         with open(path, "r+b") as file:
             protection = mmap.PROT_READ | mmap.PROT_WRITE
@@ -33,7 +35,7 @@ class MappedFile:
         self.memory = memoryview((ctypes.c_ubyte * len(content)).from_address(self._address)).cast("B")
 
     def unmap(self) -> None:
-        """Give the memory back. No slice of `memory` may be used afterwards."""
+        """Unmap the file. No slice of `memory` may be used afterwards."""
         size = len(self.memory)
         self.memory.release()
         _libc.munmap(self._address, size)

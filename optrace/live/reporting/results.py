@@ -12,7 +12,8 @@ import msgspec
 
 from optrace.replay.checking.verdict import FAILURES, STATUSES, Verdict, exit_status
 
-_MOST_REASONS = 4096  # A reason may quote a shape or a value, so there can be any number of them.
+# A verdict's reason may quote a shape or a value, so without a limit there could be any number of verdicts.
+_MAX_DISTINCT_VERDICTS = 4096
 
 
 class CallCounter(Protocol):
@@ -28,15 +29,18 @@ class PrivateCounter(msgspec.Struct, gc=False):
 
 
 class WatchResults:
-    """The verdicts on the calls that were watched. They are true only if something was judged and nothing failed."""
+    """The verdicts on the watched calls. The object is true only if something was judged and nothing failed."""
 
     def __init__(self, new_counter: Callable[[Verdict], CallCounter] = lambda verdict: PrivateCounter()) -> None:
         self._new_counter = new_counter
         self._entries: dict[Hashable, tuple[Verdict, CallCounter]] = {}
 
     def counter_for(self, verdict: Verdict) -> CallCounter:
-        """Return the counter of the calls that get this verdict, or one that differs only in its metrics."""
-        if len(self._entries) >= _MOST_REASONS and not verdict.path and _key_of(verdict) not in self._entries:
+        """Return the counter of the calls that get this verdict. Verdicts that differ only in their metrics share one.
+
+        Past the limit on distinct verdicts, a new verdict loses its reason, unless it has the `path` of a test case.
+        """
+        if len(self._entries) >= _MAX_DISTINCT_VERDICTS and not verdict.path and _key_of(verdict) not in self._entries:
             verdict = replace(verdict, reason="for another reason", notes=[])
         key = _key_of(verdict)
         _, counter = self._entries.get(key) or self._entries.setdefault(key, (verdict, self._new_counter(verdict)))
@@ -52,7 +56,7 @@ class WatchResults:
 
     @property
     def failures(self) -> list[Verdict]:
-        """The distinct failures. The `path` of each is its case, unless the disk had no room for that."""
+        """The distinct failures. The `path` of each names its test case, unless the case could not be written."""
         return [verdict for verdict, _ in self.tallies if verdict.status in FAILURES]
 
     @property
@@ -74,10 +78,12 @@ class WatchResults:
     def __str__(self) -> str:
         counts = self.counts
         headline = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "no calls"
-        if self:
+        if self:  # Something was judged, and nothing failed.
             return headline
-        explaining = self.failures or [verdict for verdict, _ in self.tallies if not verdict.passed]
-        lines = [verdict.with_headline(f"{verdict.status} {verdict.path or verdict.op}") for verdict in explaining]
+        verdicts_to_show = self.failures or [verdict for verdict, _ in self.tallies if not verdict.passed]
+        lines = [
+            verdict.with_headline(f"{verdict.status} {verdict.path or verdict.op}") for verdict in verdicts_to_show
+        ]
         return "\n".join([headline, *lines])
 
     def __repr__(self) -> str:
@@ -85,5 +91,6 @@ class WatchResults:
 
 
 def _key_of(verdict: Verdict) -> Hashable:
+    """Return a value that is equal for the verdicts that share a counter."""
     flags = (verdict.could_hardly_fail, verdict.lacks_reference)
     return verdict.op, verdict.status, verdict.reason, verdict.cause, verdict.path, tuple(verdict.notes), flags

@@ -1,7 +1,8 @@
 """The files through which the processes of a watched program pass their counts of verdicts to `optrace watch`.
 
-A process may be killed at any time, so it keeps its files up to date. One file has the counters, and is written through
-memory. The other has a line of JSON for each counter, with the verdict that it counts.
+A process may be killed at any time, so it always keeps its files up to date. They come in pairs. The `.counts` file has
+the counters, and is memory-mapped. The `.jsonl` file has a line of JSON for each counter, with the verdict that it
+counts.
 """
 
 import ctypes
@@ -23,7 +24,7 @@ _FIELDS = ("op", "id", "path", "status", "reason", "cause", "notes", "weak", "la
 
 
 class _CounterInFile(ctypes.Structure):
-    """A counter of calls that lies in the memory of a file."""
+    """A counter of calls that lies in a memory-mapped file."""
 
     _fields_ = (("calls", ctypes.c_int64),)
     calls: int
@@ -36,26 +37,26 @@ class SharedCounters:
         self._folder = folder
         self._lock = threading.Lock()
         self._path = ""  # of the latest pair of files, without a suffix
-        self._unused: list[_CounterInFile] = []
+        self._unused_counters: list[_CounterInFile] = []
 
     def new_counter(self, verdict: Verdict) -> CallCounter:
         """Return a counter for the calls with this verdict. Raises `OSError` if the disk refuses it."""
-        line = msgspec.json.encode({name: getattr(_encodable(verdict), name) for name in _FIELDS})
+        line = msgspec.json.encode({name: getattr(_without_surrogates(verdict), name) for name in _FIELDS})
         with self._lock:
-            if not self._unused:
+            if not self._unused_counters:
                 self._start_files()
             with open(f"{self._path}.jsonl", "ab") as file:
                 file.write(line + b"\n")
-            return self._unused.pop()
+            return self._unused_counters.pop()
 
     def _start_files(self) -> None:
         self._path = os.path.join(self._folder, unique_name())
         counters_type = _CounterInFile * _COUNTERS_PER_FILE
         file = MappedFile(f"{self._path}.counts", bytes(ctypes.sizeof(counters_type)))
-        self._unused = list(reversed(counters_type.from_buffer(file.memory)))
+        self._unused_counters = list(reversed(counters_type.from_buffer(file.memory)))
 
 
-def _encodable(verdict: Verdict) -> Verdict:
+def _without_surrogates(verdict: Verdict) -> Verdict:
     """Return the verdict without lone surrogates, which an exception's message may have and JSON may not."""
     return replace(verdict, reason=verdict.reason.encode(errors="replace").decode())
 

@@ -1,10 +1,10 @@
 """The verdicts on calls that `optrace watch` could not judge.
 
-That command runs the user's program. It judges a call by running a second function on the same inputs, and comparing
-the results. Raising `Unsupported` declines a call.
+That command judges each call of the running program by running a second function on the same inputs, and comparing the
+results. Any code that cannot handle a call raises `Unsupported`.
 
-The status "ran" means that a call ran, and its values were not compared. A `cause` is a fixed word for the kind of
-reason.
+The status "ran" means that a call ran, but its values were not compared. A verdict's `cause` is a fixed word for the
+kind of reason.
 """
 
 import traceback
@@ -31,6 +31,7 @@ def verdict_on_unjudged(op: str, error: BaseException) -> Verdict:
         return Verdict("skipped", f"there was no memory to judge {op}", cause="no memory", op=op)
     if isinstance(error, Unsupported):
         return Verdict("skipped", str(error), op=op)
+    # Any other error is a fault in optrace itself. The reason names the line that raised it.
     *_, frame = traceback.extract_tb(error.__traceback__)
     message = str(error).partition("\n")[0]
     reason = f"watch failed on {op} ({type(error).__name__} at {frame.filename}:{frame.lineno}: {message})"
