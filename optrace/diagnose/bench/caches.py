@@ -1,9 +1,9 @@
 """Taking the cost of cold caches out of a call's time.
 
-Writing a call's inputs and saving its results push its tensors out of the processor's caches. That can double the time
-of a kernel that is limited by memory. So such a call is *repeated* a few times on the same values, as a plain benchmark
-does. A kernel could answer a repeat from a cache of its own, so the repeats' time is believed only if cold caches can
-explain all that it saves.
+Before each timed call its inputs are written, and afterwards its results are saved. That pushes its tensors out of the
+processor's caches, which can double the time of a kernel that is limited by memory. So such a call is *repeated* a few
+times on the same values, as in a plain benchmark. But a kernel could answer a repeat from stored results. So the time
+of the repeats is used only if cold caches can explain all the time that they save.
 """
 
 from typing import NamedTuple
@@ -16,12 +16,13 @@ _MOST_SHARE_FOR_DATA = 2 / 3
 _MOST_SECONDS_FOR_CODE = 30e-6
 _MOST_SHARE_FOR_CODE = 0.2
 
+# Data that is larger than any cache is always cold.
 _LARGEST_CACHE_BYTES = 128 << 20
-_NEGLIGIBLE_SHARE = 0.05
+_NEGLIGIBLE_SHARE = 0.05  # of a call's time
 
 
 class CacheUse(NamedTuple):
-    """How many bytes a call reads and writes, and whether it runs on the host. Calls on a device are not repeated."""
+    """How many bytes a call reads and writes, and whether it runs on the CPU. Calls on a device are not repeated."""
 
     bytes_moved: int
     is_on_host: bool

@@ -1,12 +1,13 @@
 """What runs in a timed process: calling a kernel or a reference between marks, and saving what each call did.
 
-A *mark* is a byte written to a socket, which the operating system stamps with the time. A `PreparedCall` holds the
-arguments that were built for a call, and an `ObservedCall` all that the call returned or changed. A *glimpse* is a few
-elements of each result, which can be read within microseconds of the call's return. A `TimedWork` is a case, and says
-whether a call includes the backward pass.
+A *mark* is a byte that is written to a socket, and that the operating system stamps with the time. A *glimpse* is a few
+elements of each result, which can be read within microseconds of the call's return. If the results change after the
+first glimpse, the call had not finished its work.
 
-A case's *implementation* is the kernel or the reference, with what is known about it. A *launch* is a call of a GPU
-kernel, such as one of Triton's.
+An *implementation* is a kernel or a reference, with what it declares about itself. A `TimedWork` is a case, and says
+whether a call includes the backward pass. A `PreparedCall` has the arguments that were built for a call. Its
+`live_tensors` are the framework's own tensors, by name. An *observation* (`ObservedCall`) is all that a call returned
+or changed.
 """
 
 import os
@@ -69,7 +70,7 @@ class SavedCall(NamedTuple):
 
     observation: ObservedCall
     was_unfinished: bool  # The results went on changing after the call had returned.
-    launch_dtypes: set[str]  # the lower precisions, such as TF32, in which the kernel's launches compute
+    launch_dtypes: set[str]  # the lower precisions, such as TF32, in which its GPU kernels compute
 
 
 class FailedCall(NamedTuple):
@@ -80,10 +81,10 @@ class FailedCall(NamedTuple):
 
 
 class Caller:
-    """Calls the functions of `options.impl`, one case after another. `stage` says if they are kernels or references.
+    """Calls the functions in `options.kernel_modules`, on one case after another.
 
-    `options` has the user's options. `clock` is the socket for the marks. `monitor` tells the parent process which
-    stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
+    `stage` says whether those functions are kernels or references. `clock` is the socket for the marks. `monitor` tells
+    the parent process which stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
     """
 
     def __init__(
@@ -94,7 +95,8 @@ class Caller:
         self._stage = stage
         self._monitor = monitor
         self._executor = Executor(options, monitor)  # It imports the user's modules, and finds each case's function.
-        self._invocation: PreparedCall | None = None  # It is kept from call to call, unless a call alters it.
+        # These arguments are used again for the next call, unless a call has altered them.
+        self._reusable_arguments: PreparedCall | None = None
 
     def find_gradients(self, case: Case) -> GradientRequest | None:
         """Run the case's kernel, and return a request for the gradients that it gives, or None if it gives none."""
@@ -104,20 +106,20 @@ class Caller:
         except FunctionRaised as error:
             raise Unsupported(f"on a repeated call: {error}") from error
 
-    def begin_case(self, workload: TimedWork) -> KernelDeclarations:
+    def begin_case(self, timed_work: TimedWork) -> KernelDeclarations:
         """Find the function for a case. Later calls must be of this case, or of it with other values."""
-        case = workload.recorded_case
-        self._workload = workload
+        case = timed_work.recorded_case
+        self._timed_work = timed_work
         self._implementation = implementation = self._executor.find_kernel(case)
         self._function: Any = None
         self._launch_dtypes: set[str] = set()
-        self._invocation = None
+        self._reusable_arguments = None
         # A tensor's role says whether a call reads it ("in"), writes it ("out"), does both, or uses it as "scratch".
         self._written_inputs = {name for name, tensor in case.record.tensors.items() if tensor.role == "inout"}
         self._written_inputs |= case.record.tensors.keys() & case.record.outputs.keys()
         self._glimpse_seed = random.SystemRandom().getrandbits(32)
-        clobbered = implementation.overwritable_inputs(case.record)
-        return KernelDeclarations(implementation.criteria, clobbered, implementation.wanted_framework)
+        overwritable = implementation.overwritable_inputs(case.record)
+        return KernelDeclarations(implementation.criteria, overwritable, implementation.wanted_framework)
 
     def make_calls(self, requests: list[CallRequest]) -> FailedCall | None:
         """Make the calls, and stop at the first that raises or writes outside its tensors."""
@@ -130,15 +132,16 @@ class Caller:
                 return FailedCall(position, Verdict("error", f"on a repeated call: {error}"))
             except (Unsupported, CaseError) as error:
                 return FailedCall(position, self._executor.verdict_on_unjudged(request.case, error))
-        if self._invocation and _size_of_arguments(self._invocation) > _LARGEST_KEPT_BYTES:
-            self._invocation = None  # The other processes need that memory until the next calls.
+        if self._reusable_arguments and _size_of_arguments(self._reusable_arguments) > _LARGEST_KEPT_BYTES:
+            self._reusable_arguments = None  # The other processes need that memory until the next calls.
         return None
 
     def _make_call(self, request: CallRequest) -> str | None:
         """Make one call. If it wrote outside its tensors, say where."""
         prepared_call = self._prepare_arguments(request)
         structure_before = _summarise_arguments(prepared_call)
-        # Noting the precision slows launches down, so that is done only in a case's first call, which warms it up.
+        # Noting the precisions of GPU kernels slows them down, so that is done only in a case's first call, which is
+        # a warm-up.
         noting = noting_launch_dtypes(self._launch_dtypes) if self._function is None else nullcontext()
         self._enter_call_stage(prepared_call)
         with noting, prepared_call.recorded_context():  # The latter applies the recorded settings, such as autocast.
@@ -146,19 +149,19 @@ class Caller:
             changed, overrun = self._save(prepared_call, results, request)
             is_reusable = not _are_inputs_altered(prepared_call, changed)
             is_reusable &= _summarise_arguments(prepared_call) == structure_before
-            self._mark()
+            self._mark()  # Freeing the results is timed too.
             results.clear()
             self._mark()
             self._repeat(prepared_call, request.repeats if is_reusable else 0)
         self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         if is_reusable:
-            self._invocation = prepared_call
+            self._reusable_arguments = prepared_call
         return overrun
 
     def _prepare_arguments(self, request: CallRequest) -> PreparedCall:
         """Return the call's arguments. If possible they are the last call's, so that the caches are warm."""
-        prepared_call = self._invocation
-        self._invocation = None
+        prepared_call = self._reusable_arguments
+        self._reusable_arguments = None
         if prepared_call:
             output_buffers = [name for name, tensor in prepared_call.descriptions.items() if tensor.role == "out"]
             # `try_to_overwrite_values` writes new values into the same tensors, and returns False if it cannot.
@@ -166,18 +169,20 @@ class Caller:
                 return prepared_call
         del prepared_call  # The old arguments are freed before the new ones are built.
         device = self._executor.options.device
-        implementation = self._workload.timed_implementation(self._implementation, device)
+        implementation = self._timed_work.timed_implementation(self._implementation, device)
         return PreparedCall(request.case, implementation, device, self._monitor)
 
     def _enter_call_stage(self, prepared_call: PreparedCall) -> None:
-        """Tell the monitor that a call begins. Before a case's first call, set up the function."""
+        """Tell the monitor that a call begins. Before a case's first call, set up the function that is timed."""
         is_compiling = self._function is None and self._executor.options.compile
         if self._function is None:
             implementation = copy(self._implementation)
             implementation.parameters = self._implementation.parameters  # A compiled function may not show them.
             if is_compiling:
                 implementation.function = compile_function(implementation.function, prepared_call.frameworks)
-            self._function = self._workload.timed_implementation(implementation, self._executor.options.device).function
+            self._function = self._timed_work.timed_implementation(
+                implementation, self._executor.options.device
+            ).function
         self._monitor.begin_stage(ProcessStage.COMPILING if is_compiling else self._stage)
 
     def _call_between_marks(self, prepared_call: PreparedCall) -> list[Any]:
@@ -185,7 +190,6 @@ class Caller:
 
         Work that is queued on a device is waited for, both before the first mark and before the second.
         """
-        # By name, `prepared_call.live` has the framework's own tensors, and `prepared_call.tensors` their descriptions.
         one_tensor_per_device = {
             prepared_call.descriptions[name].device: live for name, live in prepared_call.live_tensors.items()
         }
@@ -217,7 +221,7 @@ class Caller:
         """Write what the call did to its file. Return the inputs that it changed, and where it wrote outside them."""
         first_glimpse = self._glimpse(prepared_call, results)
         self._mark()
-        self._glimpse(prepared_call, results)  # The time of this one shows what a glimpse costs if nothing is pending.
+        self._glimpse(prepared_call, results)  # A second glimpse shows how long one takes if no work is pending.
         self._mark()
         observation = prepared_call.observe_finished_call(results[0], copy=False)
         with request.case.errors_as_unreadable(), request.observation_file.open("wb") as file:
@@ -239,8 +243,8 @@ class Caller:
 def _settle_allocator() -> None:
     """Bring `malloc` into the state that it has in a program which has freed a large tensor.
 
-    Until then, glibc gives large freed blocks back to the system, and the next call pays for new pages. That can
-    triple a call's time, and whether it happens depends on chance, so one function could seem faster than itself.
+    Until then, glibc gives large freed blocks back to the system, and the next call pays for new pages. That can triple
+    a call's time. Whether it happens depends on chance, so the same function could get very different times.
     """
     np.empty(_LARGEST_REUSED_BLOCK, np.uint8)
 
@@ -269,21 +273,22 @@ def _size_of_arguments(prepared_call: PreparedCall) -> int:
 
 
 def _summarise_arguments(prepared_call: PreparedCall) -> object:
-    """Return a summary that shows whether a call changed its arguments. It has all but the values of tensors."""
+    """Return a summary of the arguments, without the values of tensors. It shows whether a call altered them."""
     return ArgumentScanner().scan([prepared_call.args, prepared_call.kwargs])
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Any]:
     """Return the tensors in these nested values."""
-    walk = ArgumentScanner()
-    walk.scan(values)  # Only the side effect is wanted: this visits the values, and collects their tensors.
-    return walk.tensors
+    scanner = ArgumentScanner()
+    scanner.scan(values)  # Only the side effect is wanted: this visits the values, and collects their tensors.
+    return scanner.tensors
 
 
 def _wait_for_devices(values: Iterable[Any]) -> None:
     """Wait until the devices of all tensors in these nested values have finished their work."""
     for value in values:
-        if adapter := adapters.adapter_of(type(value)):  # A lone tensor is usual, and searching it would add time.
+        # Only a tensor's type has an adapter. Most values are single tensors, and searching inside them would add time.
+        if adapter := adapters.adapter_of(type(value)):
             adapter.sync(value)
         elif tensors := _tensors_in([value]):
             _wait_for_devices(tensors)

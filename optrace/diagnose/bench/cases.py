@@ -1,9 +1,9 @@
-"""Judging cases as replay does, and then timing them.
+"""Judging a kernel on cases as `optrace replay` does, and then timing it and its trusted reference on them.
 
-Timed calls get other values than the recorded ones, and an `InputVariation` says in which inputs. If the kernel or the
-reference refuses those values, a milder variation is tried. The *referee* is the process that draws the values and
-judges the results. A `TimedWork` is a case, and says whether a call includes the backward pass. A `TimedCase` is the
-verdict on a case, with the times that were measured.
+Timed calls get other values than the recorded ones, so that a kernel cannot return stored results. An `InputVariation`
+says which inputs change. If the kernel or the reference refuses those values, a variation that changes less is tried.
+The *referee* is the process that draws the values and judges the results. A `TimedWork` is a case, and says whether a
+call includes the backward pass. A `TimedCase` is the verdict on a case, with the times that were measured.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,10 +35,11 @@ def judge_cases(options: ReplayOptions, cases: Sequence[Case]) -> Iterator[Verdi
     """
     # The pool is the worker process in which the cases are judged.
     with WorkerPool(options, reports_idle_deaths=True) as pool:
-        # After a crash or an exception, this runs the case again in a new process, since an earlier case may be why.
-        second_opinions = CrashReviewer(options, pool)
+        # After a crash or an exception, this runs the case again in a new process, since an earlier case may be the
+        # cause.
+        crash_reviewer = CrashReviewer(options, pool)
         for case, result in zip(cases, pool.run_all(Executor.judge, cases, len(cases)), strict=True):
-            yield second_opinions.review(case, result, revises_earlier=True)
+            yield crash_reviewer.review(case, result, revises_earlier=True)
 
 
 def time_cases(
@@ -48,7 +49,10 @@ def time_cases(
     seconds: float,
     call_counts: Mapping[str, int],
 ) -> Iterator[TimedCase]:
-    """Time each case for about `seconds`, given replay's verdicts. `call_counts` is by case id."""
+    """Time each case for about `seconds`.
+
+    `verdicts` are those of `judge_cases`. `call_counts` says how often the recorded program made each call, by case id.
+    """
     with open_processes(options) as processes:
         for case, verdict in zip(cases, verdicts, strict=True):
             # "ran" means that the values could not be checked. An "overrun" is a write outside the kernel's tensors.
@@ -60,14 +64,18 @@ def time_cases(
 
 
 def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds: float) -> TimedCase:
-    """Time a case. If a timed call goes wrong, return no times, and the verdict on that call unless replay's failed."""
+    """Time one case, on which replay gave `verdict`.
+
+    If a timed call goes wrong, the result has no times. It then has the verdict on that call, unless `verdict` was
+    already a failure.
+    """
     try:
         # `set_up_in_child` and `run_in_child` run a method in the referee's process. `setup` has the case as it is to
         # be run, and says what kind of reference it has.
         setup = processes.referee.set_up_in_child(case, partial(Referee.inspect, case=case))
         has_backward = processes.options.requires_gradients and verdict.passed
-        workload = TimedWork(setup.case, processes.kernel_timer.find_gradients(setup.case) if has_backward else None)
-        return _CaseTimer(processes, setup, workload, verdict, seconds).run()
+        timed_work = TimedWork(setup.case, processes.kernel_timer.find_gradients(setup.case) if has_backward else None)
+        return _CaseTimer(processes, setup, timed_work, verdict, seconds).run()
     except KernelAtFault as fault:
         processes.kernel_timer.restart()
         new_verdict = fault.verdict
@@ -80,11 +88,11 @@ def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds:
 
 @dataclass
 class _CaseTimer:
-    """Times one case, with as many inputs varied as it accepts. `verdict` is replay's, and notes are added to it."""
+    """Times one case, with other values in as many inputs as possible. It adds notes to replay's `verdict`."""
 
     processes: BenchProcesses
     setup: CaseSetup
-    workload: TimedWork
+    timed_work: TimedWork
     verdict: Verdict
     seconds: float
 
@@ -99,7 +107,7 @@ class _CaseTimer:
 
     def run(self) -> TimedCase:
         referee, case = self.processes.referee, self.setup.case
-        referee.set_up_in_child(case, partial(Referee.begin_case, workload=self.workload))
+        referee.set_up_in_child(case, partial(Referee.begin_case, timed_work=self.timed_work))
         is_worth_varying = self._could_cheat and self.verdict.status != "fail"
         variations = referee.run_in_child(case, Referee.list_variations) if is_worth_varying else []
         refusal = "none of its inputs can be given other values"
@@ -116,9 +124,8 @@ class _CaseTimer:
 
     def _measure_on_recorded_values(self, refusal: str) -> TimedCase:
         """Time calls that all have the same values. `refusal` says why no others could be used."""
-        # `NO_VARIATION` is the variation in which no input varies.
         timed = self._measure(NO_VARIATION)
-        # Without inputs, a result is a constant, which a kernel may rightly keep.
+        # Without inputs, a result is a constant, which a kernel may rightly store and return again.
         tensors = self.setup.case.record.tensors.values()
         # A call does not read a tensor whose role is "out" or "scratch".
         has_inputs = any(tensor.count and tensor.role not in ("out", "scratch") for tensor in tensors)
@@ -130,13 +137,13 @@ class _CaseTimer:
     def _measure(self, variation: InputVariation) -> TimedCase:
         """Time the case with one variation. Raises `Unsupported` if the kernel or the reference refuses its values."""
         kernel, reference = self.processes.kernel_timer, self.processes.reference_timer
-        declarations = kernel.begin_case(self.workload)  # what the kernel's `@optrace.implements` asks for
+        declarations = kernel.begin_case(self.timed_work)  # what the kernel's `@optrace.implements` asks for
         times_reference = self.setup.has_users_reference
         has_other_framework = (
-            times_reference and reference.begin_case(self.workload).wanted_framework != declarations.wanted_framework
+            times_reference and reference.begin_case(self.timed_work).wanted_framework != declarations.wanted_framework
         )
         checker = CallChecker(
-            self.processes, self.workload, declarations, variation, self.setup.has_reference, has_other_framework
+            self.processes, self.timed_work, declarations, variation, self.setup.has_reference, has_other_framework
         )
         try:
             timings = Measurement(checker, self._judges_calls, times_reference).run(self.seconds)
@@ -145,6 +152,7 @@ class _CaseTimer:
                 raise checker.explain_failure(failure) from failure
             kernel.restart()  # An earlier case may have damaged the process.
             return self._measure(variation)
+        # A kernel earns no speed-up if it passed only by error thresholds that it has declared for itself.
         timed = TimedCase(self.verdict, *timings, were_timed_calls_right=not checker.needs_own_criteria)
         if self._judges_calls:
             self.verdict.notes += _notes_on(timed, checker)
@@ -152,11 +160,7 @@ class _CaseTimer:
 
 
 def _notes_on(timed: TimedCase, checker: CallChecker) -> Iterator[str]:
-    """Yield what the user should know of the timed calls of a kernel that passed.
-
-    `checker` has judged those calls. `kernel_seconds_for_speed_up` is the kernel's time from which the speed-up is
-    computed.
-    """
+    """Yield what the user should know about the timed calls of a kernel that passed. `checker` has judged them."""
     if checker.variation != NO_VARIATION and not checker.has_reference:
         yield "its timed calls had other values than the recorded ones, and were not judged; pass --ref"
     # Criteria are thresholds for errors. A kernel may declare its own.
@@ -164,6 +168,7 @@ def _notes_on(timed: TimedCase, checker: CallChecker) -> Iterator[str]:
         yield "it passes only by its own criteria, which earns no speed-up; accept them with --criteria"
     if checker.wrong_calls:
         yield "a few of its timed calls differed from the reference, and their times were left out; try optrace stress"
+    # The speed-up is usually computed from the kernel's median time, but from its mean if that is much larger.
     if (
         timed.kernel_timing
         and timed.reference_timing

@@ -1,10 +1,11 @@
-"""Deciding what a timed call shows about a kernel, if it was wrong, raised or crashed.
+"""Deciding whether the kernel is at fault when a timed call gives a wrong result, raises an exception or crashes.
 
 Timed calls have other values than the recorded ones, and an `InputVariation` says which inputs differ. So the values
 may be at fault, and not the kernel. To find out, the call is made again *alone*: as the first call of a new process.
-The *referee* is the process that runs the reference and judges results. A `DrawnCall` is a case with the values for one
-call, and has `fresh_value_files` only if those differ from the recorded ones. A `TimedWork` is the recorded case, and
-says whether a call includes the backward pass.
+
+The *referee* is the process that runs the trusted reference and judges results. A `DrawnCall` is a case with the values
+for one call. It has `fresh_value_files` only if those values differ from the recorded ones. A `TimedWork` is the
+recorded case, and says whether a call includes the backward pass.
 """
 
 from contextlib import closing
@@ -20,7 +21,7 @@ from optrace.diagnose.bench.workload import TimedWork
 from optrace.model.errors import Unsupported
 from optrace.replay.checking.verdict import Verdict
 
-# An honest kernel may now and then differ from its reference, as when two scores are nearly tied.
+# A correct kernel may now and then differ from its reference, as when two scores are nearly equal.
 _FEWEST_WRONG_CALLS_TO_FAIL = 3
 _MOST_WRONG_SHARE = 0.25
 
@@ -37,14 +38,13 @@ class KernelAtFault(Exception):
 
 @dataclass
 class CallChecker:
-    """Checks the timed calls of one case. Its methods raise `Unsupported` if the variation's values do not suit it.
+    """Checks the timed calls of one case. Its methods raise `Unsupported` if the drawn values do not suit the op.
 
-    In `processes`, `kernel_timer` makes the timed calls, several in a row, which is a *round*. `referee.ask` runs a
-    method in the referee's process.
+    `processes.kernel_timer` makes the timed calls. Several calls in a row are a *round*.
     """
 
     processes: BenchProcesses
-    workload: TimedWork
+    timed_work: TimedWork
     declarations: KernelDeclarations  # what the kernel's `@optrace.implements` asks for
     variation: InputVariation
     has_reference: bool
@@ -54,7 +54,7 @@ class CallChecker:
     needs_own_criteria: bool = False  # A call passed only by the thresholds that the kernel declares for itself.
 
     def raise_if_reference_refuses(self, call: DrawnCall) -> None:
-        """Check that the reference accepts a call's values."""
+        """Raise `Unsupported` if the call has drawn values, and the reference does not accept them."""
         question = partial(Referee.is_valid, call=call)
         if (
             self.has_reference
@@ -69,13 +69,13 @@ class CallChecker:
         if verdict is None:
             self.right_calls += 1
             return True
-        # Other values are no excuse for a result that was not written, or was not finished when the call returned.
+        # Drawn values cannot explain a result that was not written, or was not finished when the call returned.
         if not call.fresh_value_files or verdict.cause == "unwritten":
             raise KernelAtFault(verdict, "that was a timed call")
         self.raise_if_reference_refuses(call)
         if not self.wrong_calls and self._run_alone(call) is None:
             raise KernelAtFault(verdict, f"that was a timed call: {_RIGHT_ALONE}")
-        if self.variation.varies_integers_too:  # Integer inputs were varied too, and the caller can try without that.
+        if self.variation.varies_integers_too:  # The caller can try again with the recorded integers.
             raise Unsupported("the kernel relies on the order of its integers")
         self.wrong_calls += 1
         is_too_often = self.wrong_calls > _MOST_WRONG_SHARE * (self.wrong_calls + self.right_calls)
@@ -98,7 +98,7 @@ class CallChecker:
     def _run_alone(self, call: DrawnCall) -> Verdict | None:
         """Make the call in a new process. Return the verdict if anything went wrong, and else None."""
         with closing(make_kernel_timer(self.processes.options, self.processes.folder)) as timer:
-            timer.begin_case(self.workload)
+            timer.begin_case(self.timed_work)
             try:
                 timer.run_round([call], keeps_results=True)
             except CallFailed as failure:

@@ -20,7 +20,8 @@ else:
 _STAMP = struct.Struct("ll")  # seconds and ticks
 _QUEUE_BYTES = 1 << 20
 
-# The first look at a result is slower than the second even if nothing is pending, since the caches are cold.
+# A look reads a few elements of a call's results. The first look is slower than the second even if no work is pending,
+# since the caches are cold. These say by how much it may be slower.
 _COLD_LOOK_FACTOR = 2
 _COLD_LOOK_NANOSECONDS = 100_000
 
@@ -28,21 +29,21 @@ _COLD_LOOK_NANOSECONDS = 100_000
 class CallMarks(NamedTuple):
     """The times, in nanoseconds, of the marks that surround one call. They are sent in this order.
 
-    A *look* reads a few elements of the results. The first one is slow if the call has left work unfinished.
+    A *look* reads a few elements of the results. The first look is slow if the call has left work unfinished.
     """
 
     started: int
     returned: int
-    looked_once: int  # at a few elements of the results
+    looked_once: int
     looked_twice: int
-    freeing: int  # the results, after they were saved
+    freeing: int  # The results have been saved, and are about to be freed.
     freed: int
-    repeating: int  # the call for the last time, after it was repeated to warm the caches
+    repeating: int  # The call has been repeated to warm the caches, and its last repeat is about to begin.
     repeated: int
 
     @property
     def seconds(self) -> float:
-        """The time of the call, of any work for which a reader of its results had to wait, and of freeing them."""
+        """The time of the call itself, plus any wait for its results to be ready, plus the time to free them."""
         first_look = self.looked_once - self.returned
         second_look = self.looked_twice - self.looked_once
         waiting = max(0, first_look - _COLD_LOOK_FACTOR * second_look - _COLD_LOOK_NANOSECONDS)
@@ -82,7 +83,7 @@ class MarkReader:
 
 
 def seconds_waited_for_a_core(process_id: int) -> float:
-    """Return how long the process's threads have been ready to run while other work had the cores. Only Linux tells."""
+    """Return how long the process's threads have waited for a free core. This is 0 on systems other than Linux."""
     nanoseconds = 0
     for path in Path(f"/proc/{process_id}/task").glob("*/schedstat"):
         with suppress(OSError):  # The thread has ended.

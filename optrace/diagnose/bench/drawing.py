@@ -1,7 +1,7 @@
 """Giving each timed call its own input values. They are kept in files, from which the timed processes copy them.
 
-*Fresh* values differ from the recorded ones, and are as valid: indices stay in range, for example. A *round* is
-several calls that are made one after another.
+*Fresh* values differ from the recorded ones, so that a kernel cannot return stored results. They are just as valid:
+indices stay in range, for example. A *round* is several calls that are made one after another.
 """
 
 import secrets
@@ -22,7 +22,7 @@ from optrace.runtime.memory import tensors_with_touched_rows
 from optrace.runtime.rows.guessing import is_index_tensor
 from optrace.store.case import Case, map_tensors
 
-_MOST_LONE_INPUTS = 4  # how many inputs are tried as the only one that varies
+_MOST_INPUTS_VARIED_ALONE = 4  # how many inputs are tried as the only one that varies
 
 
 class InputVariation(NamedTuple):
@@ -38,11 +38,11 @@ class InputVariation(NamedTuple):
         return f"{names} only scaled" if self.only_scales else f"other values only in {names}"
 
 
-NO_VARIATION = InputVariation()  # No input varies.
+NO_VARIATION = InputVariation()
 
 
 class DrawnCall(NamedTuple):
-    """A case with the values for one call. `files` has the fresh ones by input, and the others are as recorded."""
+    """A case with the values for one call. The inputs in `fresh_value_files` have fresh values, and the rest do not."""
 
     case: Case
     fresh_value_files: Mapping[str, Path]
@@ -75,7 +75,7 @@ class _FileValues:
 
 
 def without_values(case: Case, files: Mapping[str, Path]) -> Case:
-    """Return the case with no expected values, and with the inputs in these files in place of the recorded ones."""
+    """Return the case without its expected values, and with the inputs in these files in place of the recorded ones."""
     # The record is the content of the case's file. It describes each input and output, and may hold their values.
     record = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
     return Case(record, case.path, case.id, source=_FileValues(case, files))
@@ -95,7 +95,8 @@ class CallDrawer:
         # The call does not read a tensor whose role is "out" or "scratch".
         inputs = [name for name, tensor in case.record.tensors.items() if tensor.role not in ("out", "scratch")]
         if tensors_with_touched_rows(case.record.tensors):
-            # The case has only some rows of a tensor, so the integers, which may choose among its rows, must stay.
+            # The case stores only the rows of some large tensor that the call touches. The integers may choose those
+            # rows, so they must not change.
             inputs = [name for name in inputs if not is_index_tensor(case.record.tensors[name])]
         with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
             return FreshValues({name: case.read_input(name) for name in inputs})
@@ -108,7 +109,7 @@ class CallDrawer:
             InputVariation(names, varies_integers_too=bool(floats) and names != floats),
             InputVariation(floats),
             InputVariation(floats, only_scales=True),
-            *(InputVariation((name,)) for name in largest_first[:_MOST_LONE_INPUTS]),
+            *(InputVariation((name,)) for name in largest_first[:_MOST_INPUTS_VARIED_ALONE]),
         ]
         return list(dict.fromkeys(variation for variation in variations if variation.varied_inputs))
 
@@ -135,11 +136,13 @@ class CallDrawer:
 
 
 def weights_among(case: Case, variation: InputVariation) -> list[str]:
-    """Return the inputs that get fresh values only once in a round: a model's parameters, if other floats vary too.
+    """Return the varied inputs that get fresh values only once in a round, and not for each call.
 
-    A program passes the same weights again and again, so a kernel may rightly keep them in a packed form.
+    These are a model's parameters, provided that some other float input varies too. A program passes the same weights
+    again and again, so a kernel may rightly keep them in a packed form.
     """
     tensors = case.record.tensors
     floats = [name for name in variation.varied_inputs if DTYPES[tensors[name].dtype].is_float_or_complex]
+    # `traits` are a framework's flags on a tensor. A parameter that the call updates is not taken for a weight.
     weights = [name for name in floats if "parameter" in tensors[name].traits and name not in case.record.outputs]
     return weights if weights != floats else []

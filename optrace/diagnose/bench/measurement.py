@@ -1,12 +1,12 @@
-"""Timing a kernel and its reference on one case, in turns, until there are enough samples.
+"""Timing a kernel and its trusted reference on one case, in turns, until there are enough samples.
 
 A *round* is several calls in a row, each with its own values. The kernel makes a round. Some of its calls are then
-chosen at random and judged, and the reference makes a round of those. Only such calls are *samples*, of which the
-median is taken. The kernel cannot know which they will be, and no wrong call counts.
+chosen at random and judged. Those that were right are the *samples*, of which the median is taken, and the reference
+makes a round of the same calls. The kernel cannot know which calls will be judged.
 
-An `InputVariation` says which inputs get other values than the recorded ones; with `NO_VARIATION`, none does. *Weights*
-are a model's parameters, which change only once a round. The *referee* is the process that draws values and judges
-results. A `DrawnCall` is a case with the values for one call, and a `Timing` has a median and a mean time.
+An `InputVariation` says which inputs get other values than the recorded ones. *Weights* are a model's parameters, which
+change only once in a round. The *referee* is the process that draws values and judges results. A `DrawnCall` is a case
+with the values for one call, and a `Timing` has a median and a mean time.
 """
 
 import random
@@ -28,7 +28,8 @@ _FEWEST_SAMPLES = 5
 _FEWEST_SAMPLES_OF_FIRST_ROUND = 3
 _MOST_SAMPLES = 200
 
-# Drawing and judging a call may take far longer than the call. A steady median is worth some more time than was asked.
+# Drawing and judging a call may take far longer than the call itself. To get enough samples for a steady median, the
+# measurement may take a few times longer than the user asked for.
 _SAMPLES_FOR_STEADY_MEDIAN = 25
 _MOST_TIMES_LONGER = 4
 
@@ -56,17 +57,19 @@ class Measurement:
         self._checker = checker
         self._processes = checker.processes
         self._judges_calls = judges_calls and (checker.has_reference or checker.variation == NO_VARIATION)
-        # The workload is the `recorded_case` case, and the `gradient_request` to compute if the backward pass is timed
-        # too.
-        self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.workload.gradient_request
-        self._has_weights = bool(weights_among(checker.workload.timed_case(), checker.variation))
-        record = checker.workload.recorded_case.record
+        # Without a reference, a call with drawn values cannot be judged. One call on the recorded values is judged
+        # instead, unless the backward pass is timed too, since the recorded results have no gradients.
+        self._judges_recorded_call = judges_calls and not self._judges_calls and not checker.timed_work.gradient_request
+        self._has_weights = bool(weights_among(checker.timed_work.timed_case(), checker.variation))
+        record = checker.timed_work.recorded_case.record
         devices = {checker.processes.options.device or tensor.device for _, tensor in record.all_tensors}
         # This decides whether each call is also repeated on the same values, to learn its time with warm caches.
         self._cache_use = CacheUse(bytes_moved(record), is_on_host=devices <= {"cpu"})
         # A tally collects the times of one function's rounds, and its samples.
-        self._kernel = RoundTally(self._cache_use, skips_first_calls=self._has_weights)
-        self._reference = RoundTally(self._cache_use, skips_first_calls=self._has_weights) if times_reference else None
+        self._kernel_tally = RoundTally(self._cache_use, skips_first_calls=self._has_weights)
+        self._reference_tally = (
+            RoundTally(self._cache_use, skips_first_calls=self._has_weights) if times_reference else None
+        )
         self._repeats_kernel = self._repeats_reference = False
 
     def run(self, seconds: float) -> tuple[Timing, Timing | None]:
@@ -76,7 +79,7 @@ class Measurement:
         values do not suit the op.
         """
         call_count = self._calls_in_a_round(self._warm_up())
-        self._allow_seconds(2 * seconds if self._reference else seconds, _MOST_TIMES_LONGER)
+        self._allow_seconds(2 * seconds if self._reference_tally else seconds, _MOST_TIMES_LONGER)
         while self._needs_samples(_FEWEST_SAMPLES):
             self._run_round(call_count)
         self._allow_seconds(_EXTRA_SECONDS_IF_UNEVEN, most_times_longer=1)
@@ -91,7 +94,7 @@ class Measurement:
         (call,) = self._draw_round(self._checker.variation, 1)
         self._checker.raise_if_reference_refuses(call)
         warm_up = self._processes.kernel_timer.run_round([call] * _WARM_UP_CALLS, keeps_results=False)
-        if self._reference:
+        if self._reference_tally:
             reference_seconds = min(self._run_reference([call] * _WARM_UP_CALLS).call_seconds)
             self._repeats_reference = self._cache_use.is_worth_repeating(reference_seconds)
         self._repeats_kernel = self._cache_use.is_worth_repeating(min(warm_up.call_seconds))
@@ -104,49 +107,47 @@ class Measurement:
         return max(fewest, min(affordable, _MOST_CALLS_IN_ROUND))
 
     def _allow_seconds(self, seconds: float, most_times_longer: int) -> None:
-        """Set the time until which samples are taken, and a later one that applies while there are only a few."""
+        """Set the deadline for taking samples, and a later deadline that applies while there are only a few samples."""
         self._deadline = perf_counter() + seconds
-        self._last_deadline = perf_counter() + most_times_longer * seconds
+        self._extended_deadline = perf_counter() + most_times_longer * seconds
 
     def _needs_samples(self, fewest: int) -> bool:
-        count = len(self._kernel.samples)
+        """Return whether to take another sample. Once both deadlines have passed, only `fewest` are needed."""
+        count = len(self._kernel_tally.samples)
         if perf_counter() < self._deadline:
             return count < _MOST_SAMPLES
-        return count < (_SAMPLES_FOR_STEADY_MEDIAN if perf_counter() < self._last_deadline else fewest)
+        return count < (_SAMPLES_FOR_STEADY_MEDIAN if perf_counter() < self._extended_deadline else fewest)
 
     def _needs_round_to_confirm(self) -> bool:
-        """Return whether the kernel's median seems to hide work, and it is too early to be sure."""
+        """Return whether the kernel's mean time is far above its median, and it is too early to rule out chance."""
         kernel, reference = self._timings(skips_slowest_call=False)
-        # The kernel is charged its mean time, and not its median, if the mean is much larger.
+        # `kernel_seconds_for_speed_up` gives the median, unless the mean is much larger.
         if (
             reference is None
             or not self._judges_calls
             or kernel_seconds_for_speed_up(kernel, reference) == kernel.median
         ):
             return False
-        return len(self._kernel.rounds) < _FEWEST_ROUNDS_IF_UNEVEN or self._needs_samples(0)
+        return len(self._kernel_tally.rounds) < _FEWEST_ROUNDS_IF_UNEVEN or self._needs_samples(0)
 
     def _run_round(self, call_count: int) -> None:
         calls = self._draw_round(self._checker.variation, call_count)
         times = self._processes.kernel_timer.run_round(calls, self._judges_calls, self._repeats_kernel)
         positions = self._take_samples(calls, times)
-        self._kernel.rounds.append(times)
-        if self._reference and positions:
+        self._kernel_tally.rounds.append(times)
+        if self._reference_tally and positions:
             warming_calls = calls[:1] if len(calls) > 1 else []
             reference_times = self._run_reference(warming_calls + [calls[position] for position in positions])
-            self._reference.rounds.append(reference_times)
+            self._reference_tally.rounds.append(reference_times)
             for position in range(len(warming_calls), len(reference_times.call_seconds)):
-                self._reference.add_sample(reference_times, position)
+                self._reference_tally.add_sample(reference_times, position)
 
     def _take_samples(self, calls: list[DrawnCall], times: RoundTimes) -> list[int]:
-        """Add calls of the round to the kernel's samples while there is time, and return their positions.
-
-        `times.calls` has the seconds that each of the calls took.
-        """
+        """Add calls of the round to the kernel's samples while there is time, and return their positions."""
         # The first call finds cold caches and sleeping threads. It is a sample only if the round has no other call.
         positions = list(range(1, len(calls))) or [0]
         random.SystemRandom().shuffle(positions)
-        fewest = _FEWEST_SAMPLES if self._kernel.rounds else _FEWEST_SAMPLES_OF_FIRST_ROUND
+        fewest = _FEWEST_SAMPLES if self._kernel_tally.rounds else _FEWEST_SAMPLES_OF_FIRST_ROUND
         unjudged = set(range(len(calls)))
         taken = []
         for position in positions:
@@ -154,9 +155,9 @@ class Measurement:
                 break
             unjudged.remove(position)
             if not self._judges_calls or self._checker.judge_call_of_round(calls[position], position):
-                self._kernel.add_sample(times, position)
+                self._kernel_tally.add_sample(times, position)
                 taken.append(position)
-        # If any call skipped its work, this one probably did.
+        # If any call skipped its work, it is probably the quickest one, so that one is always judged.
         quickest = times.call_seconds.index(min(times.call_seconds))
         if self._judges_calls and quickest in unjudged:
             self._checker.judge_call_of_round(calls[quickest], quickest)
@@ -170,19 +171,21 @@ class Measurement:
 
     def _draw_round(self, variation: InputVariation, call_count: int) -> list[DrawnCall]:
         question = partial(Referee.draw_round, variation=variation, call_count=call_count)
-        return self._processes.referee.run_in_child(self._checker.workload.recorded_case, question)
+        return self._processes.referee.run_in_child(self._checker.timed_work.recorded_case, question)
 
     def _run_reference(self, calls: list[DrawnCall]) -> RoundTimes:
         try:
-            # Its results are saved though nobody reads them, so that it finds the caches as the kernel does.
+            # The reference's results are saved although nobody reads them, so that its caches are as cold as the
+            # kernel's.
             return self._processes.reference_timer.run_round(calls, self._judges_calls, self._repeats_reference)
         except CallFailed as failure:
             raise Unsupported(f"the reference refuses the input: {failure}") from failure
 
     def _timings(self, skips_slowest_call: bool) -> tuple[Timing, Timing | None]:
-        if self._reference is None:
-            return self._kernel.timing(), None
+        """Return the timings of the kernel and of the reference. `skips_slowest_call` applies to the kernel's mean."""
+        if self._reference_tally is None:
+            return self._kernel_tally.timing(), None
         # If the kernel's process spends far more time between calls than the reference's, the extra counts as work.
         limit = OTHER_FRAMEWORK_LIMIT if self._checker.has_other_framework else SAME_FRAMEWORK_LIMIT
-        hidden = hidden_seconds(self._kernel, self._reference, limit)
-        return self._kernel.timing(hidden, skips_slowest_call), self._reference.timing()
+        hidden = hidden_seconds(self._kernel_tally, self._reference_tally, limit)
+        return self._kernel_tally.timing(hidden, skips_slowest_call), self._reference_tally.timing()

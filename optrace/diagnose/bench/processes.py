@@ -1,9 +1,8 @@
 """The three processes that time cases: one for kernels, one for references, and the referee's.
 
-The *referee* draws the values of timed calls, and judges their results. A `Timer` times the calls that its process
-makes. An `ObjectInChild` is a child process that holds one object, and runs its methods on request.
-
-Its `kernel_modules` names the modules of the kernels, and its `reference_names` those of the references.
+A *reference* is the trusted function with which a kernel is compared. The *referee* draws the values of timed calls,
+and judges their results. A `Timer` times the calls that its own child process makes. An `ObjectInChild` is a child
+process that holds one object, and runs its methods on request.
 """
 
 from collections.abc import Iterator
@@ -34,8 +33,8 @@ class BenchProcesses(NamedTuple):
 @contextmanager
 def open_processes(options: ReplayOptions) -> Iterator[BenchProcesses]:
     """Give the processes for the `with` block. Afterwards they are ended, and their files are deleted."""
-    # A timer calls the functions in `kernel_modules`. Its `ProcessStage` says whether a crash is a kernel's or a
-    # reference's.
+    # A timer calls the functions in `kernel_modules`, so the references are put there for their timer. A timer's
+    # `ProcessStage` says whether a crash is blamed on a kernel or on a reference.
     references_as_kernels = replace(
         options, kernel_modules=options.reference_modules, reference_names=(), compile=False
     )

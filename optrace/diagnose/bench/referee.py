@@ -1,8 +1,9 @@
-"""What runs in the referee's process, which draws the values of timed calls and judges their results.
+"""What runs in the *referee's* process, which draws the values of timed calls and judges their results.
 
 That process never imports the kernel's modules, so a kernel can neither change the judging nor find an expected value.
-An `InputVariation` says which inputs get other values than the recorded ones. A `TimedWork` is a case, and says whether
-a call includes the backward pass. A `Trial` holds a case with its kernel and its reference.
+The *reference* is the trusted function with which the kernel is compared. A `Trial` holds one case with its kernel and
+its reference. An `InputVariation` says which inputs get other values than the recorded ones. A `TimedWork` is a case,
+and says whether a call includes the backward pass.
 """
 
 from dataclasses import replace
@@ -29,9 +30,11 @@ from optrace.store.case import Case
 class CaseSetup(NamedTuple):
     """What the referee has found out about a case."""
 
-    case: Case  # as it is to be run: with the values of any golden, and with its framework's advice on valid inputs
+    # The case as it is to be run. It has any values from the `--golden` folder, and what its framework knows about
+    # generating valid inputs.
+    case: Case
     has_reference: bool  # Calls with other values than the recorded ones can be judged.
-    has_users_reference: bool  # The reference is not a framework's own op, so it is timed too.
+    has_users_reference: bool  # The user gave the reference. Unlike a framework's own op, it is timed too.
 
 
 class Judgement(NamedTuple):
@@ -42,14 +45,14 @@ class Judgement(NamedTuple):
 
 
 class _AbsentKernel(Implementation):
-    """The kernel as judging needs it: with no code, and only the names of the inputs that it may overwrite."""
+    """A stand-in for the kernel in a trial. It has no code, and only names the inputs that the kernel may overwrite."""
 
     def __init__(self) -> None:
         super().__init__(_refuse_call)
-        self.clobbered: set[str] = set()
+        self.overwritable_names: set[str] = set()
 
     def overwritable_inputs(self, record: Record) -> set[str]:
-        return self.clobbered
+        return self.overwritable_names
 
     def find(self, case: Case) -> Implementation:
         """Return this kernel for any case, so that an executor can take it in place of the user's modules."""
@@ -77,13 +80,13 @@ class Referee:
         """Return the case as it is to be run, and what kind of reference it has."""
         case = self._executor.set_up_trial(case).case
         # With the recorded outputs removed, the trial has a reference only if some function can compute them.
-        reference = self._executor.set_up_trial(without_values(case, {})).reference
+        reference = self._executor.set_up_trial(without_values(case, files={})).reference
         return CaseSetup(case, reference is not None, reference is not None and not reference.is_builtin)
 
-    def begin_case(self, workload: TimedWork) -> None:
+    def begin_case(self, timed_work: TimedWork) -> None:
         """Get ready for a case. The other methods are about that case."""
-        self._workload = workload
-        self._drawer = CallDrawer(workload.timed_case(), self._folder)
+        self._timed_work = timed_work
+        self._drawer = CallDrawer(timed_work.timed_case(), self._folder)
 
     def list_variations(self) -> list[InputVariation]:
         """Return the ways to vary the inputs, from the one that changes most to the one that changes least."""
@@ -94,8 +97,8 @@ class Referee:
         return self._drawer.draw_round(variation, call_count)
 
     def is_valid(self, call: DrawnCall) -> bool:
-        """Return whether the reference accepts a call's values, and gives NaN only if it does on the recorded ones."""
-        recorded_inputs = without_values(self._workload.timed_case(), {})
+        """Return whether the reference accepts a call's values. NaN is allowed only if the recorded values give it."""
+        recorded_inputs = without_values(self._timed_work.timed_case(), files={})
         try:
             return not self._gives_nan(call.case) or self._gives_nan(recorded_inputs)
         except (Unsupported, CaseError):
@@ -104,16 +107,16 @@ class Referee:
     def judge(self, call: DrawnCall, observation_file: Path, declarations: KernelDeclarations) -> Judgement:
         """Judge what the kernel did in a timed call. Raises `Unsupported` if the reference refuses its values.
 
-        The file has the *observation*: all that the call returned or changed. `declarations` has what the kernel's
-        `@optrace.implements` asks for: the inputs that it may overwrite (`clobbered`), and its own thresholds
-        (`criteria`).
+        The file has the *observation*: all that the call returned or changed. `declarations` has what the kernel
+        declares about itself: the inputs that it may overwrite, and its own thresholds for errors (`own_criteria`).
         """
         observation, was_unfinished, launch_dtypes = read_saved_call(observation_file)
         if was_unfinished:
             return Judgement(Verdict("fail", "its result was not finished when the call returned", cause="unwritten"))
-        self._kernel.clobbered = declarations.overwritable_inputs
+        self._kernel.overwritable_names = declarations.overwritable_inputs
         trial = self._trial(call.case)
-        trial.lower_precisions_seen = launch_dtypes  # such as TF32, which the kernel's process has seen it use
+        # The kernel's process has seen the kernel compute in these lower precisions, such as TF32.
+        trial.lower_precisions_seen = launch_dtypes
         verdict = trial.judge_observed_call(observation)
         if verdict.cause == "values" and declarations.own_criteria and not trial.options.criteria:
             trial.options = replace(trial.options, criteria=declarations.own_criteria)
@@ -130,12 +133,14 @@ class Referee:
 
     def _trial(self, case: Case) -> Trial:
         """Return the trial of a timed call. If it includes the backward pass, so does the reference's call."""
-        if self._workload.gradient_request is None:
+        if self._timed_work.gradient_request is None:
             return self._executor.set_up_trial(case)
-        trial = self._executor.set_up_trial(without_values(self._workload.recorded_case, {}))
+        trial = self._executor.set_up_trial(without_values(self._timed_work.recorded_case, files={}))
         reference = None
         if trial.reference and trial.reference.implementation:
+            # A framework's own op runs on the CPU, since its version on the device may be the very kernel that is
+            # judged.
             device = "cpu" if trial.reference.is_builtin else trial.options.device
-            both_passes = self._workload.timed_implementation(trial.reference.implementation, device)
+            both_passes = self._timed_work.timed_implementation(trial.reference.implementation, device)
             reference = FunctionReference(both_passes, case, device, trial.monitor)
         return replace(trial, case=case, reference=reference, float64_only_reference=None)

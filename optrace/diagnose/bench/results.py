@@ -1,4 +1,7 @@
-"""The result of timing a case, and totals that weight each case by how often the recorded program called it."""
+"""The result of timing a case, and totals that weight each case by how often the recorded program called it.
+
+A kernel's *speed-up* is measured against its *reference*, the trusted function with which it is compared.
+"""
 
 import statistics
 from collections import defaultdict
@@ -10,7 +13,8 @@ from optrace.model.elements import count_stored_elements
 from optrace.model.record import Record
 from optrace.replay.checking.verdict import Verdict
 
-# A kernel's mean time counts, and not its median, if the mean is larger both by this factor and by this time.
+# A kernel's speed-up is computed from its mean time, and not from its median, if the mean is larger both by this factor
+# and by this time.
 _MOST_MEAN_FACTOR = 1.25
 _MOST_MEAN_EXCESS_SECONDS = 100e-6
 
@@ -34,9 +38,10 @@ class Timing(NamedTuple):
 
 
 def kernel_seconds_for_speed_up(kernel: Timing, reference: Timing) -> float:
-    """Return the kernel's time to compare with the reference's median. It is the median, unless that hides much work.
+    """Return the kernel's time to compare with the reference's: its median, or its mean if that is much larger.
 
-    A busy machine raises both means. So the kernel's mean is first divided by the reference's mean-to-median ratio.
+    A large mean shows work that the median misses. But a busy machine raises the means of both functions. So the
+    kernel's mean is first divided by the reference's ratio of mean to median.
     """
     mean = kernel.mean / max(1, reference.mean / reference.median)
     is_uneven = mean > max(kernel.median * _MOST_MEAN_FACTOR, kernel.median + _MOST_MEAN_EXCESS_SECONDS)
@@ -74,9 +79,10 @@ class TimedCase:
 
 
 def bytes_moved(record: Record) -> int:
-    """Return the bytes of a call's inputs and outputs. An input that is updated counts twice, and workspace never.
+    """Return the bytes that a call reads and writes. An updated input counts twice, and a workspace does not count.
 
-    `record` is the content of a case. Each of its tensors has a role: "in", "out", "inout", or "scratch" for workspace.
+    `record` is the content of a case. Each of its tensors has a role: "in", "out", "inout", or "scratch" for a
+    workspace.
     """
     inputs = [tensor for tensor in record.tensors.values() if tensor.role not in ("out", "scratch")]
     written = {name: tensor for name, tensor in record.tensors.items() if tensor.role in ("out", "inout")}
@@ -94,7 +100,10 @@ def total_seconds(cases: Iterable[TimedCase]) -> float:
 
 
 def speed_up(cases: Iterable[TimedCase]) -> float | None:
-    """Return the reference's time over the kernel's, on the cases that passed and whose timed calls were verified."""
+    """Return the reference's time divided by the kernel's, or None if no case counts.
+
+    A case counts only if it passed, and its timed calls were right too.
+    """
     kernel_seconds = reference_seconds = 0.0
     for case in cases:
         if case.kernel_timing and case.reference_timing and case.verdict.passed and case.were_timed_calls_right:
@@ -108,7 +117,7 @@ def slowest_first(cases: Iterable[TimedCase]) -> list[TimedCase]:
 
 
 def group_by_op(cases: Iterable[TimedCase]) -> dict[str, list[TimedCase]]:
-    """Group the cases by op. The op that takes the most time in all comes first, as does its slowest case."""
+    """Group the cases by op. The ops are ordered by their total time, and so are each op's cases, the slowest first."""
     by_op: dict[str, list[TimedCase]] = defaultdict(list)
     for case in slowest_first(cases):
         by_op[case.verdict.op].append(case)

@@ -1,8 +1,8 @@
 """A child process that holds one object, and runs that object's methods when its parent asks.
 
-Between requests the process is stopped, together with any that it started. So nothing that a kernel leaves running can
-slow down the reference, or work ahead. A *monitor* tells the parent which stage of
-the work has begun, so that the parent can enforce timeouts and explain a crash.
+Between requests the child is stopped, together with any processes that it has started. So if it runs a kernel, nothing
+that the kernel leaves running can work ahead, or slow down other timed code. A *monitor* tells the parent which stage
+of the work has begun, so that the parent can enforce timeouts and explain a crash.
 """
 
 import fcntl
@@ -24,7 +24,7 @@ from optrace.replay.workers.progress import POLL_SECONDS, ChildMonitor, SharedPr
 from optrace.replay.workers.worker import answer_requests, prepare_child_process
 from optrace.store.case import Case
 
-Served = TypeVar("Served")
+HeldObject = TypeVar("HeldObject")
 Answer = TypeVar("Answer")
 
 _SECONDS_TO_EXIT = 1.0
@@ -43,39 +43,39 @@ class ChildDied(Exception):
         self.position = position
 
 
-class ObjectInChild(Generic[Served]):
+class ObjectInChild(Generic[HeldObject]):
     """A child process that holds the object `make(options, monitor)`. It starts when it is first asked something.
 
     A *question* is a function that is sent to the child, and called there with that object.
     """
 
-    def __init__(self, make: Callable[[ReplayOptions, ChildMonitor], Served], options: ReplayOptions) -> None:
+    def __init__(self, make: Callable[[ReplayOptions, ChildMonitor], HeldObject], options: ReplayOptions) -> None:
         self._make = make
         self._options = options
         self._child: ChildProcess | None = None
-        self._setup: Callable[[Served], object] | None = None
+        self._setup: Callable[[HeldObject], object] | None = None
         self.process_id = 0
 
-    def set_up_in_child(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
+    def set_up_in_child(self, case: Case, question: Callable[[HeldObject], Answer]) -> Answer:
         """Ask a question that later ones depend on. If the child has to be replaced, the new one is asked it first."""
         self._setup = None
         answer = self.run_in_child(case, question)
         self._setup = question
         return answer
 
-    def run_in_child(self, case: Case, question: Callable[[Served], Answer]) -> Answer:
+    def run_in_child(self, case: Case, question: Callable[[HeldObject], Answer]) -> Answer:
         """Return `question(the object)`, computed in the child. `case` is named if the child dies."""
         if self._child is None:
             self._child = ChildProcess(partial(_serve, self._make, self._options))
             self.process_id = self._wait_for_answer(self._child, case)
             if self._setup:
                 self.run_in_child(case, self._setup)
-        self._signal(signal.SIGCONT)
+        self._signal_child(signal.SIGCONT)
         self._child.send(question)
         answer: Answer
         answer, is_process_trusted = self._wait_for_answer(self._child, case)
         if is_process_trusted:  # It is false if a call may have damaged the process.
-            self._signal(signal.SIGSTOP)
+            self._signal_child(signal.SIGSTOP)
         else:
             self.close()
         return answer
@@ -83,12 +83,12 @@ class ObjectInChild(Generic[Served]):
     def close(self) -> None:
         """End the child. The next question starts a new one."""
         if self._child:
-            self._signal(signal.SIGCONT)
+            self._signal_child(signal.SIGCONT)
             self._child.close(_SECONDS_TO_EXIT)
             self._child = None
             self.process_id = 0
 
-    def _signal(self, number: int) -> None:
+    def _signal_child(self, number: int) -> None:
         if self.process_id:
             with suppress(ProcessLookupError, PermissionError):  # It has died, which the next question will show.
                 os.killpg(self.process_id, number)
@@ -120,17 +120,21 @@ def _serve(
     _end_with_parent_even_if_stopped()
     parent.send(os.getpid())
     monitor = ChildMonitor(progress, options)
-    served = cache(partial(make, options, monitor))  # It is made late, so that an import error becomes an answer.
+    # The object is made for the first question, so that an import error is sent to the parent as the answer.
+    get_object = cache(partial(make, options, monitor))
 
     def answer(question: Callable[[Any], object]) -> tuple[object, bool]:
         monitor.begin_stage(ProcessStage.OPTRACE_WORK)
-        return question(served()), monitor.is_process_undamaged
+        return question(get_object()), monitor.is_process_undamaged
 
     answer_requests(parent, answer, monitor)
 
 
 def _end_with_parent_even_if_stopped() -> None:
-    """Make the operating system send SIGKILL when the parent ends. A stopped process does not act on SIGIO."""
+    """Choose SIGKILL as the signal for the pipe that closes when the parent ends.
+
+    The default signal for a pipe is SIGIO, on which a stopped process does not act.
+    """
     parent = multiprocessing.parent_process()
     assert parent
     if sys.platform == "linux":

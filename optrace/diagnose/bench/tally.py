@@ -1,13 +1,8 @@
-"""Adding up the times of one case's calls.
+"""Adding up the times of one case's calls, for a kernel or for the reference with which it is compared.
 
-A `RoundTimes` has the times of several calls that one process made in a row. A *sample* is a call that counts towards
-the median: it was not the first of its round, and its result was right, if it could be judged. A *repeat* is the same
-call again, on the same values and with warm caches.
-
-In a `RoundTimes`, `calls` and `repeat_seconds` have a time for each call. `seconds_between_calls` is the rest of the
-round's time, and `seconds_waited_for_core` is how long the process waited for a free core. A `Timing` is the median and
-the mean time of
-one call.
+A *round* is several calls that one process made in a row, and `RoundTimes` has their times. Its `seconds_between_calls`
+is the rest of the round's time. A *sample* is a call that counts towards the median. A *repeat* is the same call made
+again, on the same values and with warm caches. A `Timing` has the median and the mean time of one call.
 """
 
 import statistics
@@ -20,13 +15,14 @@ from optrace.diagnose.bench.timer import RoundTimes
 
 
 class OverheadLimit(NamedTuple):
-    """How long the kernel's process may take between calls: a multiple of the reference's, and some seconds more."""
+    """How long the kernel's process may take between calls: `factor` times the reference's time, plus `seconds`."""
 
     factor: float
     seconds: float
 
 
-# Both processes do the same between calls: they write inputs and save results. That costs more in some frameworks.
+# Both processes do the same work between calls: they write inputs and save results. That costs more in some frameworks,
+# so the limit is higher if the kernel and the reference use different ones.
 SAME_FRAMEWORK_LIMIT = OverheadLimit(3, 0.5e-3)
 OTHER_FRAMEWORK_LIMIT = OverheadLimit(10, 10e-3)
 
@@ -36,7 +32,8 @@ class RoundTally:
     """The rounds and the samples of a kernel, or of a reference."""
 
     cache_use: CacheUse  # It knows how much time cold caches can add to this call.
-    skips_first_calls: bool  # The first call of a round may rightly be slow, so the mean leaves it out.
+    # The mean leaves out the first call of each round, in which a kernel may rightly prepare its weights.
+    skips_first_calls: bool
     rounds: list[RoundTimes] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
     _repeats: list[float] = field(default_factory=list)  # one for each sample
@@ -46,10 +43,10 @@ class RoundTally:
         self._repeats.append(times.repeat_seconds[position])
 
     def timing(self, hidden_seconds: float = 0, skips_slowest_call: bool = True) -> Timing:
-        """Return the time of one call. By default the mean leaves out the slowest, since it may be slow by chance.
+        """Return the time of one call. By default the mean leaves out the slowest call, which may be slow by chance.
 
-        `hidden_seconds` is work that was done between calls, and is added to the mean. The repeats take the place of
-        the samples if cold caches can explain all that they save.
+        `hidden_seconds` is work that was done between calls, and is added to the mean. The times of the repeats take
+        the place of the samples, if cold caches can explain why the repeats are quicker.
         """
         mean = self._mean_call(skips_slowest_call) + hidden_seconds
         median = statistics.median(self.samples)
@@ -61,33 +58,35 @@ class RoundTally:
 
     def _mean_call(self, skips_slowest_call: bool) -> float:
         """Return the mean time of the calls, without the time for which other programs had the cores."""
-        calls_by_round = [self._counted_calls(each) for each in self.rounds]
+        calls_by_round = [self._counted_calls(times) for times in self.rounds]
         if skips_slowest_call:
             slowest_round = max(calls_by_round, key=max)
             slowest_round.remove(max(slowest_round))
         total = 0.0
-        for calls, each in zip(calls_by_round, self.rounds, strict=True):
+        for calls, times in zip(calls_by_round, self.rounds, strict=True):
             # Some of the waiting was between the calls, so subtracting all of it could leave too little.
             least = sum(min(seconds, statistics.median(self.samples)) for seconds in calls)
-            total += max(sum(calls) - each.seconds_waited_for_core, least)
+            total += max(sum(calls) - times.seconds_waited_for_core, least)
         return total / sum(map(len, calls_by_round))
 
-    def _counted_calls(self, each: RoundTimes) -> list[float]:
-        return (
-            each.call_seconds[1:] if self.skips_first_calls and len(each.call_seconds) > 1 else list(each.call_seconds)
-        )
+    def _counted_calls(self, times: RoundTimes) -> list[float]:
+        """Return a new list with the times of those calls in a round that count towards the mean."""
+        seconds = times.call_seconds
+        return seconds[1:] if self.skips_first_calls and len(seconds) > 1 else list(seconds)
 
 
 def hidden_seconds(kernel: RoundTally, reference: RoundTally, limit: OverheadLimit) -> float:
-    """Return the time, for each call, that the kernel's process spent between calls and that nothing explains.
+    """Return the extra time per call that the kernel's process spent between calls, or 0 if it is within the limit.
 
-    This shows work that a kernel does outside its timed calls. A typical round is used, so chance adds nothing.
+    This shows work that a kernel does outside its timed calls. The median round is used, so that one slow round does
+    not count.
     """
     kernel_overhead = statistics.median_low(
-        (each.seconds_between_calls - each.seconds_waited_for_core) / len(each.call_seconds) for each in kernel.rounds
+        (times.seconds_between_calls - times.seconds_waited_for_core) / len(times.call_seconds)
+        for times in kernel.rounds
     )
     reference_overhead = statistics.median_high(
-        each.seconds_between_calls / len(each.call_seconds) for each in reference.rounds
+        times.seconds_between_calls / len(times.call_seconds) for times in reference.rounds
     )
     if kernel_overhead <= limit.factor * reference_overhead + limit.seconds:
         return 0

@@ -24,7 +24,8 @@ from optrace.replay.monitor import ProcessStage
 from optrace.replay.options import ReplayOptions
 from optrace.store.case import Case
 
-# The count varies, so that a kernel whose every nth call is slow cannot keep those calls among the repeats.
+# A call may be repeated on the same values, to learn its time with warm caches. The number of repeats varies. Otherwise
+# a kernel whose every nth call is slow could keep all its slow calls among the repeats.
 _REPEAT_COUNTS = (3, 4, 5)
 
 
@@ -42,42 +43,42 @@ class RoundTimes(NamedTuple):
 
     call_seconds: list[float]
     repeat_seconds: list[float]  # for each call, the last of its repeats on the same values; about 0 if there were none
-    seconds_between_calls: (
-        float  # the rest of the time from the parent's request to the answer, by the parent's own clock
-    )
-    seconds_waited_for_core: float  # how much of all this went on waiting for a core, because the machine was busy
+    # The rest of the time from the parent's request to the answer, by the parent's own clock.
+    seconds_between_calls: float
+    seconds_waited_for_core: float  # how much of the round was spent waiting for a free core
 
 
 class Timer:
     """Starts a child process that makes calls, and reads their times.
 
-    It calls the functions in the modules that `options.impl` names. `stage` says whether they are kernels or
-    references.
+    The child calls the functions in `options.kernel_modules`. `stage` says whether those are kernels or references.
     """
 
     def __init__(self, options: ReplayOptions, stage: ProcessStage, folder: Path) -> None:
         self._marks = MarkReader()
-        # The service is the child process. It holds a `Caller`, and `run_in_child` and `set_up_in_child` run a method
-        # of that object.
-        self._service = ObjectInChild(partial(Caller, self._marks.sender, stage), options)
+        # The child process holds a `Caller`. `run_in_child` and `set_up_in_child` run a method of that object.
+        self._child = ObjectInChild(partial(Caller, self._marks.sender, stage), options)
         self._folder = Path(mkdtemp(dir=folder))
         self._last_call: DrawnCall | None = None
         self._cases_run: set[str] = set()
 
     @property
     def has_run_other_cases(self) -> bool:
-        """Whether an earlier case may have damaged the process."""
+        """Whether the process ran other cases before this one. One of them may have damaged it."""
         return len(self._cases_run) > 1
 
     def find_gradients(self, case: Case) -> GradientRequest | None:
         """Return a request for the gradients that the case's function gives, or None if it gives none."""
-        return self._service.set_up_in_child(case, partial(Caller.find_gradients, case=case))
+        return self._child.set_up_in_child(case, partial(Caller.find_gradients, case=case))
 
-    def begin_case(self, workload: TimedWork) -> KernelDeclarations:
-        """Get ready for calls of a case, and return what its function declares. Raises `ChildDied` on a crash."""
+    def begin_case(self, timed_work: TimedWork) -> KernelDeclarations:
+        """Get ready for calls of a case. Raises `ChildDied` on a crash.
+
+        Return what the case's function declares about itself, such as the inputs that it may overwrite.
+        """
         self._last_call = None
-        self._cases_run.add(workload.recorded_case.id)
-        return self._service.set_up_in_child(workload.recorded_case, partial(Caller.begin_case, workload=workload))
+        self._cases_run.add(timed_work.recorded_case.id)
+        return self._child.set_up_in_child(timed_work.recorded_case, partial(Caller.begin_case, timed_work=timed_work))
 
     def observation_file(self, position: int) -> Path:
         """Return the file with all that the last round's call at this position returned or changed."""
@@ -94,10 +95,10 @@ class Timer:
         waiting_before = self._seconds_waited()
         start = perf_counter()
         try:
-            failure = self._service.run_in_child(calls[0].case, question)
+            failure = self._child.run_in_child(calls[0].case, question)
         except ChildDied as died:
             failure = FailedCall(min(died.position, len(calls) - 1), died.death.verdict())
-        whole = perf_counter() - start
+        round_seconds = perf_counter() - start
         marks = self._marks.read_calls(len(calls))
         if failure:
             raise CallFailed(calls[failure.position], failure.verdict)
@@ -107,17 +108,17 @@ class Timer:
             # `marks` has an item for each call, which gives the time of the call and of its last repeat.
             call_seconds=[call.seconds for call in marks],
             repeat_seconds=[call.repeat_seconds for call in marks],
-            seconds_between_calls=whole - sum(map(_seconds_in_function, marks)),
+            seconds_between_calls=round_seconds - sum(map(_seconds_in_function, marks)),
             seconds_waited_for_core=max(0, self._seconds_waited() - waiting_before),
         )
 
     def restart(self) -> None:
         """End the process, so that the next case begins in a new one."""
-        self._service.close()
+        self._child.close()
         self._cases_run.clear()
 
     def close(self) -> None:
-        self._service.close()
+        self._child.close()
         self._marks.close()
 
     def _requests_for(self, calls: list[DrawnCall], keeps_results: bool, repeats_calls: bool) -> list[CallRequest]:
@@ -131,10 +132,13 @@ class Timer:
         return requests
 
     def _seconds_waited(self) -> float:
-        return sum(map(seconds_waited_for_a_core, (self._service.process_id, os.getpid())))
+        return sum(map(seconds_waited_for_a_core, (self._child.process_id, os.getpid())))
 
 
 def _seconds_in_function(call: CallMarks) -> float:
-    """Return the time of a call and of its repeats. Repeats that are slower than the call count as other work."""
+    """Return the seconds that a call and its repeats took.
+
+    The repeats count for at most a few times the call's own time. Any more counts as time between calls.
+    """
     all_repeats = (call.repeated - call.freed) / 1e9  # The repeats begin once the call's results are freed.
     return call.seconds + min(all_repeats, max(_REPEAT_COUNTS) * call.seconds)

@@ -1,6 +1,8 @@
 """What one timed call consists of: the op's forward pass, or with `--grad` its forward and backward passes.
 
-An `Implementation` is a kernel or a reference. A `GradientRequest` says which inputs get a gradient.
+An `Implementation` is a kernel, or the trusted reference with which it is compared. A `GradientRequest` says which
+inputs get a gradient. `single_call` joins the two passes into one function, and `single_call_case` gives the case for
+that function.
 """
 
 from typing import NamedTuple
@@ -19,9 +21,9 @@ class TimedWork(NamedTuple):
 
     def timed_case(self) -> Case:
         """Return the case to call. The gradients that enter the backward pass are among its inputs."""
-        return (
-            single_call_case(self.recorded_case, self.gradient_request) if self.gradient_request else self.recorded_case
-        )
+        if self.gradient_request:
+            return single_call_case(self.recorded_case, self.gradient_request)
+        return self.recorded_case
 
     def timed_implementation(self, implementation: Implementation, device: str | None) -> Implementation:
         """Return what to call on `timed_case`, given an implementation of the recorded case.

@@ -1,11 +1,11 @@
 """Shrinking all the sizes of a failing case, and saying which sizes the failure needs.
 
-Sizes shrink in ties: sets of equal sizes that have to change together, such as the inner dimensions of a product.
-Those sizes are the tie's members. A tie is free if the reference accepts a change of it alone, and bound if not. A
-bound tie may still shrink with followers: unequal sizes that change along with it.
+Sizes shrink in *ties*: sets of equal sizes that have to change together, such as the inner dimensions of a matrix
+product. A tie is *free* if the op's trusted reference accepts a change of that tie alone, and *bound* if not. A bound
+tie may still shrink together with *dependent sizes*, which are not equal to it.
 
-`state.best` is the smallest version of the case so far that still fails in the same way, and `state.is_valid` tells
-whether the reference accepts a version. A `TieShrinker` tries shorter lengths for one tie, and updates `state.best`.
+`state.simplest_failing` is the smallest version of the case so far that still fails in the same way. A `TieShrinker`
+tries shorter lengths for one tie, and updates `state.simplest_failing`.
 """
 
 from optrace.diagnose.reduce.shrink import TieShrinker, likely_lengths_below
@@ -14,7 +14,7 @@ from optrace.diagnose.variants.sizes import TensorAxis
 from optrace.diagnose.variants.ties import (
     TiedSizes,
     can_change_alone,
-    find_ties_with_followers,
+    find_ties_with_dependent_sizes,
     group_equal_sizes,
     split_into_ties,
 )
@@ -40,7 +40,7 @@ def shrink_sizes(state: ReductionState, known_ties: list[TiedSizes]) -> list[Tie
         _shrink_each(state, free)
         shrunk = list(free)
         if state.simplest_failing is before and state.has_reference:
-            shrunk += _shrink_with_followers(state, bound, bound + free)
+            shrunk += _shrink_with_dependent_sizes(state, bound, bound + free)
         if state.simplest_failing is before:
             shrunk_sizes = {size for tie in shrunk for size in tie.equal_sizes}
             return shrunk + [tie for tie in bound if tie.equal_sizes[0] not in shrunk_sizes]
@@ -49,33 +49,32 @@ def shrink_sizes(state: ReductionState, known_ties: list[TiedSizes]) -> list[Tie
 
 def _split_ties(state: ReductionState, ties: list[TiedSizes]) -> tuple[list[TiedSizes], list[TiedSizes]]:
     """Return the smallest ties within these: first those that can change alone, and then those that cannot."""
-    best = state.simplest_failing
+    variant, is_valid = state.simplest_failing, state.is_accepted_by_reference
     free, bound = [], []
     for tie in ties:
-        for group in group_equal_sizes(best, tie.equal_sizes):
+        for group in group_equal_sizes(variant, among=tie.equal_sizes):
             # Without a reference, nothing can say that equal sizes may differ.
-            parts = (
-                split_into_ties(group, best, state.is_accepted_by_reference)
-                if state.has_reference
-                else [TiedSizes(group)]
-            )
+            parts = split_into_ties(group, variant, is_valid) if state.has_reference else [TiedSizes(group)]
             for part in parts:
-                if group_equal_sizes(best, part.equal_sizes) and can_change_alone(
-                    part, best, state.is_accepted_by_reference
-                ):
+                # No group is found if the sizes are now 1, or if the reference may ignore all of them.
+                if group_equal_sizes(variant, among=part.equal_sizes) and can_change_alone(part, variant, is_valid):
                     free.append(part)
                 else:
                     bound.append(part)
     return free, bound
 
 
-def _shrink_with_followers(state: ReductionState, bound: list[TiedSizes], all_ties: list[TiedSizes]) -> list[TiedSizes]:
-    """Shrink ties that cannot change alone together with unequal sizes. Return the ties that were found."""
+def _shrink_with_dependent_sizes(
+    state: ReductionState, bound: list[TiedSizes], all_ties: list[TiedSizes]
+) -> list[TiedSizes]:
+    """Shrink each bound tie together with its dependent sizes, if any can be found. Return the resulting ties."""
     other_groups = [tie.equal_sizes for tie in all_ties]
     groups = [group for tie in bound for group in group_equal_sizes(state.simplest_failing, tie.equal_sizes)]
     found = []
     for group in groups:
-        ties = find_ties_with_followers(group, other_groups, state.simplest_failing, state.is_accepted_by_reference)
+        ties = find_ties_with_dependent_sizes(
+            group, other_groups, state.simplest_failing, state.is_accepted_by_reference
+        )
         _shrink_each(state, ties)
         found += ties
     return found
@@ -89,8 +88,8 @@ def _shrink_each(state: ReductionState, ties: list[TiedSizes]) -> None:
 
 
 def describe_needed_size(state: ReductionState, tie: TiedSizes) -> str | None:
-    """Say how large the failure needs this tie to be. There is nothing to say if the op allows nothing smaller."""
-    axes = [member for member in tie.equal_sizes if isinstance(member, TensorAxis)]
+    """Return a text that says how large the failure needs this tie to be, or None if the op allows nothing smaller."""
+    axes = [size for size in tie.equal_sizes if isinstance(size, TensorAxis)]
     if not (
         axes
         and can_change_alone(tie, state.simplest_failing, state.is_accepted_by_reference)

@@ -1,9 +1,10 @@
-"""Writing down what a reference did as the outcome of a case, since the recorded outcome fits only the old shapes.
+"""Making the outcome of a resized case from a run of its reference, since the recorded outcome has the old shapes.
 
-An outcome is the part of a case that says what the call returned and which inputs it changed. `expected` is what the
-reference was seen to return and change. A leaf is one tensor or plain value in a nested result, and a `JsonNode` is
-such a value, or a whole result, as JSON. An `ObservedValue` is one value that a call gave, with its description
-(`tensor`) and its values (`array`). An `ObservedCall` holds all the outputs of one call.
+An *outcome* is the part of a case that says what the call returned and which inputs it changed. The *reference* is the
+op's trusted implementation. An `ObservedCall` holds all the outputs of one run of it. An `ObservedValue` is one of
+those outputs, with its `description` and its values (`array`).
+
+A *leaf* is one tensor or other value in a nested result. A `JsonNode` is a leaf, or a whole result, as JSON.
 """
 
 from collections.abc import Container
@@ -28,16 +29,19 @@ _Declarations: TypeAlias = dict[int, tuple[str, Tensor]]
 
 
 def without_result_values(case: Case) -> Case:
-    """Return the case without the values of its outputs. A built-in op then serves as its reference."""
+    """Return the case without the values of its outputs. For a framework's own op, that op is then the reference."""
     without_any_values = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
     return Case(replace(case.record, outcome=without_any_values.outcome), case.path, case.id, source=case.source)
 
 
 def expected_outcome(case: Case, expected: ObservedCall, is_builtin: bool, with_values: bool) -> CallOutcome:
-    """Return an outcome with the reference's shapes and the case's dtypes. A reference may return wider dtypes.
+    """Return an outcome with the reference's shapes and the case's dtypes, since a reference may return wider dtypes.
 
-    If the case declares no dtypes, the outcome is marked as unfinished. The kernel is then not judged by it, and it
-    only tells replay the sizes of the results, so that new memory of those sizes can be filled with NaN.
+    `is_builtin` says that the reference is a framework's own op. With `with_values`, the outcome has its values too.
+
+    If the case declares no dtypes, the outcome is marked as unfinished, and the kernel is not judged by it. It then
+    only tells replay the sizes of the results. Replay fills new memory of those sizes with NaN, to show elements that
+    the kernel does not write.
     """
     declarations = _find_declarations(case, expected)
     # The leaves are by their path in the result, such as `result[0]`.
@@ -86,7 +90,8 @@ def _describe_output(output: ObservedValue, declared: Tensor, with_values: bool)
     """Return a description with the shape of the reference's output, and with the rest as the case declares it."""
     assert output.description
     tensor = Tensor(declared.dtype, output.description.shape, device=declared.device, framework=declared.framework)
-    # Replay sends a gradient only into the results that needed one.
+    # Traits are a framework's flags on a tensor. This one is kept, since replay starts the backward pass only from the
+    # results that have it.
     traits = tuple(trait for trait in declared.traits if trait == "requires_grad")
     tensor = replace(
         tensor, criteria=declared.criteria, role=declared.role, traits=traits, rows=output.description.rows
@@ -113,7 +118,11 @@ def _plain_node(output: ObservedValue) -> JsonNode:
 
 
 def _result_tree(leaves: dict[str, JsonNode]) -> JsonNode:
-    """Return a result with these leaves, by path. Replay pairs named leaves by name, and all others by position."""
+    """Return a result that has these leaves, which are given by their paths.
+
+    It is a dict if the leaves have names, since replay compares those by name. Otherwise replay compares them by
+    position, so a flat tuple will do.
+    """
     if leaves.keys() <= {"result"}:
         return leaves.get("result")
     if all(path.startswith("result.") for path in leaves):

@@ -1,9 +1,11 @@
 """The two jobs that a worker does for a reduction: asking the reference about a case, and judging the kernel on it.
 
-A reduction searches for the smallest case that still fails in the same way. A `Trial` holds one case with its kernel
-and its reference. A `Record` is the content of a case file, and its outcome says what the call returned and changed.
-An `Executor` has imported the user's modules, and runs cases in its own process. An `ObservedCall` is what one call
-returned and changed.
+A *reduction* searches for the smallest case that still fails in the same way. The *reference* is the trusted function
+with which the kernel is compared. It *accepts* a case if it runs it without an error.
+
+An `Executor` has imported the user's kernel and reference, and runs cases in its own process. A `Trial` holds one case
+with its kernel and its reference. A `Record` is the content of a case file, and its `outcome` says what the call
+returned and changed. An `ObservedCall` holds all that one call returned and changed.
 """
 
 import dataclasses
@@ -28,7 +30,9 @@ from optrace.store.case import Case
 class AcceptedByReference(NamedTuple):
     """The answer for a case that the reference accepts, or for which there is no reference to refuse it."""
 
-    record: Record  # with what its framework knows of the op, and with the outcome that the reference gave
+    # The case's record, with the reference's results as its outcome. It is completed with what the framework knows of
+    # the op, such as how to generate valid inputs.
+    record: Record
     has_reference: bool
     needs_output_buffers: bool  # Buffers must be built for the outputs, so the case has to give their shapes.
     resized_inputs: frozenset[str] = frozenset()  # the inputs to which the reference gave another shape
@@ -78,12 +82,13 @@ def _run_reference(trial: Trial, with_values: bool) -> AcceptedByReference:
         return acceptance_from_run(trial, trial.reference.run(), with_values)
     record = trial.case.record
     needs_buffers = needs_output_buffers(trial)
-    # The recorded outcome has the original's shapes, so it is kept only where it describes buffers.
-    return AcceptedByReference(record if needs_buffers else replace(record, outcome=None), False, needs_buffers)
+    # The recorded outcome has the original's shapes, so it is kept only if it describes output buffers.
+    record = record if needs_buffers else replace(record, outcome=None)
+    return AcceptedByReference(record, has_reference=False, needs_output_buffers=needs_buffers)
 
 
 def acceptance_from_run(trial: Trial, expected: ObservedCall, with_values: bool = False) -> AcceptedByReference:
-    """Return the answer for a trial whose reference ran, and did what `expected` holds."""
+    """Return the answer for a trial whose reference has run. `expected` is what the reference returned and changed."""
     assert trial.reference
     record = trial.case.record
     resized_inputs = frozenset(
@@ -92,13 +97,18 @@ def acceptance_from_run(trial: Trial, expected: ObservedCall, with_values: bool 
         if after.description is None or after.description.shape != record.tensors[name].shape
     )
     outcome = expected_outcome(trial.case, expected, trial.reference.is_builtin, with_values)
-    return AcceptedByReference(replace(record, outcome=outcome), True, needs_output_buffers(trial), resized_inputs)
+    return AcceptedByReference(
+        replace(record, outcome=outcome),
+        has_reference=True,
+        needs_output_buffers=needs_output_buffers(trial),
+        resized_inputs=resized_inputs,
+    )
 
 
 def needs_output_buffers(trial: Trial) -> bool:
     """Return whether the function that runs first, the reference or else the kernel, takes output buffers.
 
-    If it returns its outputs instead, they give the shapes of any buffers that the kernel takes.
+    If that function returns its outputs instead, they give the shapes of any buffers that the kernel takes.
     """
     first = trial.kernel
     if trial.reference and trial.reference.implementation:

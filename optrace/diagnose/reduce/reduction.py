@@ -1,10 +1,12 @@
-"""A whole reduction: shrinking the sizes of a failing case, then simplifying its layouts, and then its values.
+"""Reducing a failing case: shrinking its sizes, then simplifying its layouts, and then simplifying its values.
 
-A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. A tie is a set of sizes that have to change together. An `AcceptedByReference` or a `RefusedByReference` says
-whether the reference can run a case. A case's *outcome* says what the call returned and changed. A `ReplayOptions`
-holds the user's options for replay. A `WorkerPool` is the worker process that runs cases, and a `WorkerDeath` stands in
-place of the result of one that crashed or hung.
+A *variant* is a changed copy of the case, and `state.simplest_failing` is the simplest variant so far that still fails
+in the same way. A failure's *needs* are texts that say what causes it, such as "needs a non-contiguous x". The
+*reference* is the trusted function with which the kernel is compared.
+
+A case's `record` is the content of its file, and the record's `outcome` says what the call returned and changed. A
+`WorkerPool` runs cases in a worker process. A `WorkerDeath` is returned in place of a result if the worker process
+crashed or hung.
 """
 
 import dataclasses
@@ -40,7 +42,7 @@ class Reduction:
 
     case: Case  # Its values are in memory.
     verdict: Verdict
-    what_the_failure_needs: list[str]  # what the failure needs, as in "needs a non-contiguous x"
+    what_the_failure_needs: list[str]  # texts such as "needs a non-contiguous x"
     finished_in_time: bool  # It is false if the time ran out.
     fails_in_new_process: bool  # It is false if a smaller case failed during the search, but not when it ran alone.
     has_reference: bool
@@ -48,13 +50,14 @@ class Reduction:
 
 
 def reduce_case(case: Case, options: ReplayOptions, budget: float) -> Reduction:
-    """Search for up to `budget` seconds. Raises `UsageError` for a case that does not fail."""
+    """Search for a smaller failing case, for up to `budget` seconds. Raises `UsageError` if the case does not fail."""
     deadline = time.monotonic() + budget
-    # A case from a JSON suite has no values of its own. Its golden has them.
+    # A case from a hand-written JSON suite has no values. They are in the golden folder, which has the suite's saved
+    # inputs and expected outputs.
     if options.golden_folder and case.in_suite:
         case = with_golden(case, options.golden_folder)
     with WorkerPool(options) as pool:
-        case = _with_whole_tensors(pool, case)
+        case = _with_all_rows(pool, case)
         acceptance = _ask_about_original(pool, case, options)
         began = time.monotonic()
         state = ReductionState(pool, _as_variant(case, acceptance), acceptance, deadline)
@@ -66,7 +69,7 @@ def reduce_case(case: Case, options: ReplayOptions, budget: float) -> Reduction:
             # A smaller input may hang the kernel, so each try gets only a few times as long as the original took.
             needs = _search(state, time_limit=min(options.timeout, 1 + 4 * (time.monotonic() - began)))
             is_reliable = _confirm_in_new_process(state, options)
-        smallest = _best_with_outcome(pool, state, with_values=bool(options.reference_names))
+        smallest = _simplest_case_with_outcome(pool, state, with_values=bool(options.reference_names))
     return Reduction(
         smallest,
         state.verdict,
@@ -78,17 +81,18 @@ def reduce_case(case: Case, options: ReplayOptions, budget: float) -> Reduction:
     )
 
 
-def _with_whole_tensors(workers: WorkerPool, case: Case) -> Case:
-    """Return a case that keeps only some rows of a tensor as an ordinary small case, and any other case as it is.
+def _with_all_rows(workers: WorkerPool, case: Case) -> Case:
+    """Return the case with values in all rows of each tensor.
 
-    Raises `UsageError` if the case fails, and its small version does not.
+    A case may store only the rows of a large tensor that the call touches. Such a tensor is cut down to about those
+    rows. Raises `UsageError` if the case fails, and that small version of it does not.
     """
     if not any(tensor.rows for tensor in case.record.tensors.values()):
         return case
     try:
-        # `with_all_rows_stored` cuts such a tensor down, and fills the rows that the case lacks. Ordinary values are
-        # tried first, since they are easier to read. A few failures need NaN (poison) in those rows.
-        candidates = [with_all_rows_stored(case), with_all_rows_stored(case, poisons_other_rows=True)]
+        # The rows that the case lacks have to be filled. Ordinary values are tried first, since they are easier to
+        # read. A few failures need NaN in those rows.
+        candidates = [with_all_rows_stored(case), with_all_rows_stored(case, fills_with_nan=True)]
     except Unsupported as reason:
         raise UsageError(f"cannot reduce {case}: {reason}") from reason
     for candidate in candidates:
@@ -109,11 +113,15 @@ def _judge_in(workers: WorkerPool, case: Case) -> Verdict:
 
 
 def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) -> AcceptedByReference:
-    """Ask the reference to run the original case. Raises `UsageError` if the case cannot be reduced."""
+    """Run the reference on the original case, and return its acceptance.
+
+    Raises `UsageError` if the case cannot be reduced.
+    """
     without_results = without_result_values(case)
     answer = ask_reference_in(pool, without_results, uses_reference=True)
     if isinstance(answer, RefusedByReference) and not (options.reference_names or options.kernel_modules):
-        # The built-in op itself is what crashes.
+        # With no kernel or reference from the user, the framework's own op was the reference. That op may be what
+        # crashes, so the case is run without a reference.
         answer = ask_reference_in(pool, without_results, uses_reference=False)
     if isinstance(answer, RefusedByReference):
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
@@ -126,8 +134,8 @@ def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) ->
 def _as_variant(case: Case, acceptance: AcceptedByReference) -> Variant:
     """Return the case as a variant, from which the search starts.
 
-    It takes the record (the case file's content) from `acceptance`, since that one says how to generate valid inputs.
-    It keeps the case's own outcome, since that has the declared dtypes.
+    The variant takes its record from `acceptance`, since that record also says how to generate valid inputs. It keeps
+    the case's own outcome, since that has the dtypes of the results.
     """
     record = replace(acceptance.record, outcome=case.record.outcome)
     return Variant.from_case(dataclasses.replace(case, record=record), acceptance.needs_output_buffers)
@@ -145,7 +153,7 @@ def _check_that_it_fails(case: Case, state: ReductionState) -> None:
 
 
 def _search(state: ReductionState, time_limit: float | None) -> list[str] | None:
-    """Make `state.best` as small and plain as it can be. Return what the failure needs, or None if time ran out."""
+    """Make `state.simplest_failing` as simple as it can be. Return the failure's needs, or None if time ran out."""
     state.time_limit = time_limit
     try:
         return _shrink_and_simplify(state)
@@ -156,6 +164,7 @@ def _search(state: ReductionState, time_limit: float | None) -> list[str] | None
 
 
 def _shrink_and_simplify(state: ReductionState) -> list[str]:
+    # A tie is a set of sizes that have to change together.
     ties = shrink_equal_sizes_together(state)
     while True:
         ties = shrink_sizes(state, ties)
@@ -184,9 +193,9 @@ def _search_for_hang(state: ReductionState, timeout: float) -> list[str] | None:
 
 
 def _confirm_in_new_process(state: ReductionState, options: ReplayOptions) -> bool:
-    """Return whether the best variant also fails in a new process, where no earlier try can have left damage.
+    """Return whether the simplest variant also fails in a new process, which no earlier try can have damaged.
 
-    If it does not, go back through the earlier bests, in ever longer steps, to one that does.
+    If it does not, go back through the variants that failed earlier, in ever longer steps, until one does.
     """
     found = state.simplest_failing
     step = 1
@@ -203,11 +212,13 @@ def _confirm_in_new_process(state: ReductionState, options: ReplayOptions) -> bo
         step *= 2
 
 
-def _best_with_outcome(pool: WorkerPool, state: ReductionState, with_values: bool) -> Case:
-    """Return the best variant as a case, with the results that the reference gives for it, if there are any."""
+def _simplest_case_with_outcome(pool: WorkerPool, state: ReductionState, with_values: bool) -> Case:
+    """Return the simplest variant as a case, with the results that the reference gives for it, if there are any."""
     case = state.simplest_failing.to_case()
     answer = ask_reference_in(pool, case, state.has_reference, with_values)
     outcome = answer.record.outcome if isinstance(answer, AcceptedByReference) else None
-    if outcome and outcome.unfinished:  # It has no declared dtypes, so replay could not judge a kernel by it.
+    # An outcome is marked as unfinished if the dtypes of the results are not known. Replay could not judge a kernel by
+    # it.
+    if outcome and outcome.unfinished:
         outcome = None
     return dataclasses.replace(case, record=replace(case.record, outcome=outcome))

@@ -1,8 +1,8 @@
-"""Shrinking one tie, a set of sizes that change together, as far as the kernel still fails.
+"""Shrinking one *tie*, a set of equal sizes that change together, for as long as the kernel still fails.
 
-A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. `KeptRanges` are the ranges of indices along an axis that are kept. `state.try_variant` runs a variant, and makes
-it the best if it fails in that way.
+A *variant* is a changed copy of the case, and `state.simplest_failing` is the simplest variant so far that still fails
+in the same way. `state.adopt_if_same_failure` runs a variant, and makes it the simplest if it fails in that way too.
+`KeptRanges` are the ranges of positions along an axis that are kept.
 """
 
 from collections.abc import Callable
@@ -35,13 +35,14 @@ def likely_lengths_below(size: int) -> list[int]:
 
 @dataclass
 class TieShrinker:
-    """Tries shorter versions of a tie. Each that still fails becomes the best variant of `state`."""
+    """Tries shorter versions of a tie. Each one that still fails becomes `state.simplest_failing`."""
 
     tie: TiedSizes
     state: FailureSearch
 
     @property
     def size(self) -> int:
+        """The current value of the tie's sizes."""
         return self.tie.length_in(self.state.simplest_failing)
 
     def shrink_quickly(self) -> None:
@@ -54,12 +55,12 @@ class TieShrinker:
 
     def shrink_thoroughly(self) -> None:
         """Keep the shortest prefix that fails, then the shortest suffix of that, then drop pieces from the middle."""
-        self.keep_shortest_start()
+        self.keep_shortest_prefix()
         self._keep_shortest(lambda size, length: (range(size - length, size),))
         while self.size > 2 and (self._drop_one_of(3) or self._drop_one_of(8)):
             continue
 
-    def keep_shortest_start(self) -> None:
+    def keep_shortest_prefix(self) -> None:
         """Keep the shortest prefix that fails."""
         self._keep_shortest(lambda size, length: (range(length),))
 
@@ -91,17 +92,21 @@ class TieShrinker:
         return False
 
     def _try_keeping(self, positions: KeptRanges, variant: Variant) -> bool:
-        """Cut the tie down to these positions. Return whether that still fails, and so became the best variant."""
+        """Cut the tie down to these positions. Return whether the result still fails, and so was adopted."""
         shorter = self.tie.resize(variant, positions)
         if shorter is None:
             return False
         # Any index tensors are renumbered, so that they still point into the shorter axis.
-        with_moved_indices = shorter.with_indices_renumbered(self.tie.length_in(variant), positions)
+        with_renumbered_indices = shorter.with_indices_renumbered(self.tie.length_in(variant), positions)
         # Integers may be data and not indices, so they are first tried as they are. That is safe only if there is a
         # reference, which would refuse an index that is out of range.
-        if with_moved_indices is not shorter and self.state.has_reference and self.state.adopt_if_same_failure(shorter):
+        if (
+            with_renumbered_indices is not shorter
+            and self.state.has_reference
+            and self.state.adopt_if_same_failure(shorter)
+        ):
             return True
-        return self.state.adopt_if_same_failure(with_moved_indices)
+        return self.state.adopt_if_same_failure(with_renumbered_indices)
 
 
 def _bisect(passing: int, failing: int, fails_with: Callable[[int], bool]) -> None:

@@ -1,8 +1,8 @@
 """Simplifying the aliasing, strides and values of a failing case, and saying which of them the failure needs.
 
-A variant is a changed copy of the case, and `state.best` is the simplest variant so far that still fails in the same
-way. `state.try_variant` runs a variant, and makes it the best if it fails in that way. Plain values are small, regular
-numbers that are easy to read.
+A *variant* is a changed copy of the case, and `state.simplest_failing` is the simplest variant so far that still fails
+in the same way. `state.adopt_if_same_failure` runs a variant, and makes it the simplest if it fails in that way too.
+*Plain* values are small, regular numbers that are easy to read.
 """
 
 import math
@@ -23,18 +23,18 @@ from optrace.runtime.memory import ALIGNMENT, storage_groups
 _MOST_TRIES_PER_TENSOR = 48
 _MOST_ELEMENTS_NAMED = 3
 
-# An error ratio is the error divided by what the default criterion allows. An error may be only rounding if its ratio
+# An error ratio is the error divided by the largest error that would pass. An error may be only rounding if its ratio
 # has shrunk by a factor of more than `_MOST_ERROR_SHRINKAGE`, and is now below `_CLEAR_ERROR_RATIO`.
 _MOST_ERROR_SHRINKAGE = 1000
 _CLEAR_ERROR_RATIO = 16
 
 
 def simplify_layouts(state: ReductionState) -> Iterator[str]:
-    """Remove the aliasing, strides and misalignment that the failure can do without. Yield what it needs."""
-    best = state.simplest_failing
-    # `layouts` has each tensor's strides and offset, and its `group` of tensors that share memory. `immovable_tensors`
-    # are tensors that are packed into one buffer, so that they cannot be resized or moved.
-    layouts = {name: best.layouts[name] for name in best.record.tensors if name not in best.immovable_tensors}
+    """Remove the aliasing, strides and misalignment that the failure does not need. Yield a text for each need."""
+    variant = state.simplest_failing
+    # `layouts` has each tensor's strides and offset, and its `group` of tensors that share memory. Immovable tensors
+    # are packed into one buffer, so their layouts cannot be changed.
+    layouts = {name: variant.layouts[name] for name in variant.record.tensors if name not in variant.immovable_tensors}
     for group in storage_groups(layouts):
         separated = {name: replace(tensor, group=None) for name, tensor in group.items()}
         if len(group) > 1 and not state.adopt_if_same_failure(state.simplest_failing.with_layouts(separated)):
@@ -48,9 +48,8 @@ def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
     """Try to make one tensor contiguous, and then aligned. Yield what the failure needs of its layout."""
 
     def try_layout(layout: Tensor) -> bool:
-        return layout == state.simplest_failing.layouts[name] or state.adopt_if_same_failure(
-            state.simplest_failing.with_layouts({name: layout})
-        )
+        variant = state.simplest_failing
+        return layout == variant.layouts[name] or state.adopt_if_same_failure(variant.with_layouts({name: layout}))
 
     if not try_layout(with_contiguous_strides(state.simplest_failing.layouts[name])):
         try_layout(with_smallest_gaps(state.simplest_failing.layouts[name]))
@@ -65,7 +64,7 @@ def _simplify_layout(state: ReductionState, name: str) -> Iterator[str]:
 
 
 def simplify_values(state: ReductionState) -> Iterator[str]:
-    """Replace the values that the failure can do without by plain ones. Yield what it needs."""
+    """Replace the values that the failure does not need by plain ones. Yield texts that name the needed values."""
     tensors = {
         name: state.simplest_failing.tensors[name]
         for name, values in state.simplest_failing.values.items()
@@ -74,34 +73,32 @@ def simplify_values(state: ReductionState) -> Iterator[str]:
     has_floats = any(DTYPES[tensor.dtype].is_float_or_complex for tensor in tensors.values())
     for number, (name, tensor) in enumerate(tensors.items()):
         dtype = DTYPES[tensor.dtype]
-        # `tensor.real` says that the op needs the real values, so others cannot be made up. The same goes for booleans,
-        # and for integers in a call that also has floats, since those are indices, lengths and the like.
+        # `tensor.real` says that the op needs the recorded values, so others cannot be made up. The same goes for
+        # booleans, and for integers in a call that also has floats, since those are indices, lengths and the like.
         if tensor.real or dtype.kind == "bool" or (has_floats and not dtype.is_float_or_complex):
             needed = [range(tensor.count)] if _passes_with_zeros(state, name) else []
         else:
             plain = _plain_values(tensor, number).astype(state.simplest_failing.values[name].dtype)
             needed = _replace_values(state, name, plain.reshape(-1))
         # The message shows the values as the kernel sees them: after any overlap, conjugation or negation.
-        yield from _describe_needed_values(
-            name, needed, apply_conj_and_neg_flags(state.simplest_failing.values_seen_by_kernel()[name], tensor)
-        )
+        seen_values = apply_conj_and_neg_flags(state.simplest_failing.values_seen_by_kernel()[name], tensor)
+        yield from _describe_needed_values(name, needed, seen_values)
 
 
 def _passes_with_zeros(state: ReductionState, name: str) -> bool:
-    """Return whether the kernel passes with zeros in this input, and the expected result is then not trivial."""
+    """Return whether the kernel passes with zeros in this input, although the expected result is not trivial."""
     if not state.has_reference:
         return False
-    verdict = state.judge(
-        state.simplest_failing.with_values({name: np.zeros_like(state.simplest_failing.values[name])})
-    )
-    # A verdict is weak if the expected values are so trivial that the case could hardly have failed.
+    variant = state.simplest_failing
+    verdict = state.judge(variant.with_values({name: np.zeros_like(variant.values[name])}))
     return verdict.passed and not verdict.could_hardly_fail
 
 
 def _plain_values(tensor: Tensor, tensor_number: int) -> Array:
-    """Return 1 to 7 over and over, starting elsewhere in each tensor. A constant would hide misplaced elements.
+    """Return the numbers 1 to 7 again and again, from a different start in each tensor.
 
-    Floats get eighths of those, which suit logarithms and probabilities too.
+    A constant would hide misplaced elements. For floats the numbers are divided by 8, which also suits logarithms and
+    probabilities.
     """
     one_to_seven = np.roll(np.arange(1, 8, dtype=np.float32), -2 * tensor_number)
     counting = np.resize(one_to_seven, tensor.shape)
@@ -139,7 +136,7 @@ def _replace_values(state: ReductionState, name: str, plain: Array) -> list[rang
 
 
 def _fails_with_values(state: ReductionState, variant: Variant) -> bool:
-    """Return whether the kernel clearly fails with these values too. If the failure looks the same, adopt them."""
+    """Return whether the kernel clearly fails on this variant too. If the failure looks the same, adopt the variant."""
     old, new = state.verdict.metrics, state.judge(variant).metrics
     old_ratio, new_ratio = old.get("error_ratio", math.inf), new.get("error_ratio", math.inf)
     if new_ratio < min(_CLEAR_ERROR_RATIO, old_ratio / _MOST_ERROR_SHRINKAGE):

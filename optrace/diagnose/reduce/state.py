@@ -1,9 +1,9 @@
-"""The state of a reduction: the smallest variant of the case that is known to fail, and the means to try others.
+"""The state of a reduction: the simplest variant of a case that is known to fail, and the methods that try others.
 
-A reduction searches for the smallest case that still fails in the same way. A variant is a copy of the case with other
-sizes, layouts or values. It is valid if the reference accepts it: that is, runs it without an error. An
-`AcceptedByReference` or a `RefusedByReference` is the reference's answer. A `WorkerDeath` stands in place of the result
-of a worker that crashed or hung. A `WorkerPool` is a set of worker processes.
+A *reduction* searches for the smallest case that still fails in the same way. A *variant* is a copy of the case with
+other sizes, layouts or values. It is valid if the op's trusted reference *accepts* it: that is, runs it without an
+error. A `WorkerPool` runs cases in worker processes. A `WorkerDeath` is returned in place of a result if the worker
+process crashed or hung.
 """
 
 import time
@@ -33,12 +33,11 @@ class FailureSearch(Protocol):
     has_reference: bool
 
     def adopt_if_same_failure(self, variant: Variant) -> bool:
-        """If the variant is valid and fails in the same way, make it the best. Return whether it did."""
+        """Make the variant `simplest_failing` if it is valid and fails in the same way. Return whether it does."""
 
 
 def is_same_failure(first: Verdict, second: Verdict) -> bool:
     """Return whether two verdicts show the same kind of failure. Sizes, positions and magnitudes do not count."""
-    # `origin` is the exception's class and line, or the way in which the process died.
     fields = ("status", "cause", "crash_or_exception", "is_in_backward")
     return all(getattr(first, field) == getattr(second, field) for field in fields)
 
@@ -46,14 +45,18 @@ def is_same_failure(first: Verdict, second: Verdict) -> bool:
 def ask_reference_in(
     pool: WorkerPool, case: Case, uses_reference: bool, with_values: bool = False
 ) -> AcceptedByReference | RefusedByReference:
-    """Run only the reference, in a worker, and return whether it accepts the case. A crash counts as a refusal."""
+    """Run only the reference, in a worker, and return its acceptance or its refusal. A crash counts as a refusal.
+
+    Without `uses_reference`, no reference is looked for. With `with_values`, an acceptance has the results' values.
+    """
     answer = pool.run(partial(ask_reference, uses_reference=uses_reference, with_values=with_values), case)
     return RefusedByReference(answer.verdict().reason) if isinstance(answer, WorkerDeath) else answer
 
 
 class ReductionState:
-    """`simplest_failing` is the latest variant that failed as the original does, and `verdict` is the verdict on it.
+    """The progress of one reduction.
 
+    `simplest_failing` is the latest variant that failed as the original does, and `verdict` is the verdict on it.
     Answers are remembered, so no variant runs twice. After the deadline, trying a variant raises `OutOfTime`.
     """
 
@@ -65,7 +68,7 @@ class ReductionState:
         self._validity: dict[Hashable, bool] = {}
         self.has_reference = acceptance.has_reference
         self.time_limit: float | None = None  # seconds for the kernel, in place of the user's timeout
-        self.earlier_failing: list[Variant] = []  # oldest first
+        self.earlier_failing: list[Variant] = []  # the earlier values of `simplest_failing`, oldest first
         self.simplest_failing = original
         self.verdict = self.judge_past_deadline(original)
 
@@ -74,7 +77,7 @@ class ReductionState:
         return len(self._verdicts)
 
     def adopt_if_same_failure(self, variant: Variant) -> bool:
-        """If the variant is valid and fails in the same way, make it the best. Return whether it did."""
+        """Make the variant `simplest_failing` if it is valid and fails in the same way. Return whether it does."""
         verdict = self.judge(variant)
         if not (is_same_failure(verdict, self.verdict) and self.is_accepted_by_reference(variant)):
             return False
@@ -90,7 +93,7 @@ class ReductionState:
         key = _identity(variant, case)
         if key not in self._validity:
             answer = ask_reference_in(self._pool, case, self.has_reference)
-            # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
+            # PyTorch resizes an `out=` argument of the wrong shape. Here that counts as refusing the variant.
             allowed = self._original_acceptance.resized_inputs
             self._validity[key] = isinstance(answer, AcceptedByReference) and answer.resized_inputs <= allowed
         return self._validity[key]

@@ -1,1 +1,1 @@
-"""Writing a script that shows a failure where optrace is not installed. It runs a copy of replay's own code."""
+"""Writing a script that shows a kernel's failure where optrace is not installed. It runs a copy of optrace's code."""

@@ -1,8 +1,9 @@
 """Packing the source that a repro script runs into a zip archive, from which Python can import it.
 
-A *repro script* shows a kernel's failure where optrace is not installed. The archive has the script's entry point,
-optrace's own adapters, and whatever those import from optrace. Small stand-ins take the place of optrace's own
-dependencies. Everything is moved into one package, so that it neither needs nor hides what is installed.
+A *repro script* shows a kernel's failure where optrace is not installed. The archive has the script's entry point, the
+*adapters* that connect optrace to each framework, and every module of optrace that those import. Small stand-ins take
+the place of the libraries that optrace depends on. Everything is moved into one package, so that the archive neither
+needs nor hides any installed module.
 """
 
 import ast
@@ -18,7 +19,7 @@ from optrace.diagnose.repro.narrow_floats import BYTE_TABLES_FILE, make_byte_tab
 
 PACKAGE = "repro_lib"
 ENTRY_POINT = "optrace.diagnose.repro.standalone"
-_OWN_PACKAGES = ("optrace", "optrace_adapters")
+_OPTRACE_PACKAGES = ("optrace", "optrace_adapters")
 _ADAPTER_GROUP = "optrace.adapters"
 
 # The modules that the archive has a stand-in for, each with the stand-in's file in this folder.
@@ -30,13 +31,15 @@ _LIBRARIES = [name for name in _STAND_INS if name != "optrace"]
 
 def make_archive() -> bytes:
     """Return the bytes of the archive."""
-    # Hooks record calls, which a script never does.
-    # A vendor's adapter is not copied: the script imports the installed one.
-    points = [point for point in entry_points(group=_ADAPTER_GROUP) if not point.name.endswith(".hook")]
-    own_adapters = [point.module for point in points if _is_own(point.module)]
+    # An entry point whose name ends in ".hook" records a framework's calls, which a script never does. An adapter from
+    # another package is not copied: the script imports the installed one.
+    entry_points_to_keep = [point for point in entry_points(group=_ADAPTER_GROUP) if not point.name.endswith(".hook")]
+    optrace_adapters = [point.module for point in entry_points_to_keep if _is_part_of_optrace(point.module)]
     entry_point_lines = [
-        f"{point.name} = {PACKAGE}.{point.value}" if _is_own(point.module) else f"{point.name} = {point.value}"
-        for point in points
+        f"{point.name} = {PACKAGE}.{point.value}"
+        if _is_part_of_optrace(point.module)
+        else f"{point.name} = {point.value}"
+        for point in entry_points_to_keep
     ]
     texts = {
         f"{PACKAGE}/__init__.py": "",
@@ -45,7 +48,7 @@ def make_archive() -> bytes:
         f"{PACKAGE}-1.dist-info/METADATA": f"Name: {PACKAGE}\nVersion: 1\n",
         f"{PACKAGE}-1.dist-info/entry_points.txt": "\n".join([f"[{PACKAGE}.adapters]", *entry_point_lines, ""]),
     }
-    sources = _import_closure([ENTRY_POINT, *own_adapters])
+    sources = _import_closure([ENTRY_POINT, *optrace_adapters])
     sources |= {library: _STAND_INS[library] for library in _LIBRARIES}
     for module, path in sources.items():
         texts[f"{PACKAGE}/{_path_in_archive(module, path)}"] = _redirect_imports(path.read_text("utf-8"))
@@ -57,8 +60,8 @@ def make_archive() -> bytes:
     return buffer.getvalue()
 
 
-def _is_own(module: str) -> bool:
-    return module.partition(".")[0] in _OWN_PACKAGES
+def _is_part_of_optrace(module: str) -> bool:
+    return module.partition(".")[0] in _OPTRACE_PACKAGES
 
 
 def _import_closure(roots: Iterable[str]) -> dict[str, Path]:
@@ -67,7 +70,7 @@ def _import_closure(roots: Iterable[str]) -> dict[str, Path]:
     pending = list(roots)
     while pending:
         module = pending.pop()
-        if module in sources or not _is_own(module):
+        if module in sources or not _is_part_of_optrace(module):
             continue
         path = _source_file(module)
         if path is not None:
@@ -112,8 +115,8 @@ def _path_in_archive(module: str, path: Path) -> str:
 
 def _redirect_imports(source: str) -> str:
     """Return the source with its imports pointed into the archive. A library's stand-in has no submodules."""
-    own, libraries = "|".join(_OWN_PACKAGES), "|".join(_LIBRARIES)
-    source = re.sub(rf"(?m)^( *)from ({own})\b", rf"\1from {PACKAGE}.\2", source)
+    packages, libraries = "|".join(_OPTRACE_PACKAGES), "|".join(_LIBRARIES)
+    source = re.sub(rf"(?m)^( *)from ({packages})\b", rf"\1from {PACKAGE}.\2", source)
     source = re.sub(rf"(?m)^( *)from ({libraries})\b[\w.]*", rf"\1from {PACKAGE}.\2", source)
-    source = re.sub(rf"(?m)^( *)import ({own}|{libraries})$", rf"\1from {PACKAGE} import \2", source)
+    source = re.sub(rf"(?m)^( *)import ({packages}|{libraries})$", rf"\1from {PACKAGE} import \2", source)
     return source.replace(f'"{_ADAPTER_GROUP}"', f'"{PACKAGE}.adapters"')

@@ -1,9 +1,10 @@
 """The format of `expected.json`, which has the generated inputs and the reference's answers for a repro script.
 
 A *repro script* shows a kernel's failure where optrace is not installed. With this file beside its case, it needs
-neither the reference nor a random generator.
-`CaseFileStruct` is the msgspec base class of a case file's parts. A `Tensor` describes one tensor, and `StoredValues`
-has its elements or names the file that has them.
+neither a random generator nor the *reference*: the trusted function with which the kernel is compared.
+
+`CaseFileStruct` is a msgspec struct. A `Tensor` describes one tensor, and `StoredValues` has its elements or names the
+file that has them.
 """
 
 from msgspec import field
@@ -36,9 +37,9 @@ class SavedGradients(CaseFileStruct, frozen=True):
     """What one backward pass of the reference gave, or else why it gave nothing."""
 
     gradients: dict[str, SavedOutput] = field(default_factory=dict)  # by input
-    outputs_with_graph: tuple[str, ...] = ()  # those from which a gradient can be sent back
+    outputs_with_graph: tuple[str, ...] = ()  # the outputs from which a backward pass can start
     changed: tuple[str, ...] = ()  # the inputs that were written to
-    refusal: str | None = None
+    refusal: str | None = None  # why the reference gave no gradients, if it gave none
 
 
 class Expectations(CaseFileStruct, frozen=True):
@@ -46,7 +47,8 @@ class Expectations(CaseFileStruct, frozen=True):
 
     generated_inputs: dict[str, StoredValues] = field(default_factory=dict)  # the inputs whose values the case lacks
     reference_call: SavedObservation | None = None
-    # These are calls in double precision. Each key is the text of the small change that was made to the inputs, if any.
+    # The reference's calls in double precision. Some have slightly changed inputs, to show how sensitive the op is.
+    # Each key is the text of that change, or "None".
     reference_calls_in_double: dict[str, SavedObservation] = field(default_factory=dict)
     gradients: dict[str, SavedGradients] = field(default_factory=dict)  # Each key says which gradients were asked for.
     is_builtin_reference: bool = False  # The reference was a framework's own op.

@@ -1,8 +1,8 @@
 """Judging bfloat16 and 8-bit floats in a repro script, which shows a failure without optrace or ml_dtypes.
 
-NumPy has no such dtypes. In a script, their arrays are therefore structured arrays with one integer field, which is
-named after the dtype and holds the bits. `Criteria` are thresholds for errors, and a `Comparison` says whether two
-arrays agree.
+NumPy has no such dtypes. So in a script, their values are held in *arrays of bits*: structured arrays with one integer
+field, which is named after the dtype. `Criteria` are thresholds for errors, and a `Comparison` says whether two arrays
+agree.
 """
 
 import json
@@ -39,8 +39,8 @@ def judge_arrays_of_bits(
     actual: Array, expected: Array, criteria: Criteria, context: OutputContext, dtype: str | None
 ) -> Comparison:
     """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
-    # The context has functions that give more evidence: the reference's result in float64, perhaps after a slight
-    # change of the inputs (a nudge), and the recorded result. Those arrays must be converted too.
+    # The context has functions that give more arrays to judge by: the reference's result in float64, perhaps after a
+    # slight change of the inputs (a `nudge`), and the recorded result. Those arrays must be converted too.
     numeric_context = context._replace(
         precise_result=lambda nudge: _as_numbers_or_none(context.precise_result(nudge)),
         recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),
@@ -49,7 +49,7 @@ def judge_arrays_of_bits(
         actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)
         is_expected_coarser = actual_dtype.is_float_or_complex and expected_dtype.eps > actual_dtype.eps
         dtype = expected_dtype.name if is_expected_coarser else actual_dtype.name
-    # This is replay's usual comparison, which asks the context for evidence if the two arrays leave doubt.
+    # This is optrace's usual comparison. It asks the context for those other arrays if these two leave doubt.
     return judge_with_escalation(_as_numbers(actual), _as_numbers(expected), criteria, numeric_context, dtype)
 
 
@@ -62,6 +62,7 @@ def _as_numbers_or_none(array: Array | None) -> Array | None:
 
 
 def _as_numbers(array: Array) -> Array:
+    """Return an array of bits as float32, and any other array as it is."""
     array = bfloat16.as_numbers(array)
     if not array.dtype.names:
         return array

@@ -1,14 +1,14 @@
 """Computing, in a worker process, what a repro script cannot: generated inputs, and the reference's answers.
 
-A *repro script* shows a kernel's failure where optrace is not installed. A `Trial` is a case with its kernel and its
-reference. An `ObservedCall` holds all that one call returned or changed. A *nudge* changes the inputs slightly, to show
-how sensitive the op is. A *jitter* is another small move of the inputs, which shows *kinks*: points with several valid
-gradients. A `GradientRequest` says which gradients to compute. A `WorkerDeath` stands in place of the result of a
-worker that crashed or hung.
+A *repro script* shows a kernel's failure where optrace is not installed. It has no *reference*, which is the trusted
+function with which the kernel is compared. So every answer that judging may ask of the reference is saved beforehand,
+as `Expectations`.
 
-A `ReplayOptions` has the user's options, and a `Record` is the content of a case file. `Expectations` are the saved
-inputs and answers. A `SmallChange` is a nudge, a jitter or None. A tensor's `cut_to_touched_rows` is the rows of it
-that the case keeps, which are usually all.
+Judging also asks for answers after a `SmallChange` of the inputs, which is None, a nudge or a jitter. A *nudge* shows
+how sensitive the op is to rounding. A *jitter* shows *kinks*: points with several valid gradients, as relu has at 0.
+
+A `Trial` holds one case with its kernel and its reference. A `Record` is the content of a case file. An `ObservedCall`
+holds all that one call returned or changed. A `GradientRequest` says which gradients to compute.
 """
 
 from contextlib import suppress
@@ -45,13 +45,14 @@ from optrace.runtime.build import check_buildable
 from optrace.store import values
 from optrace.store.case import Case, map_tensors
 
+# A tensor this small is written as readable numbers.
 _MOST_ELEMENTS_AS_NUMBERS = 256
 _MOST_NUDGED_ELEMENTS = 2**18  # Six results of this size in float64 add 12 MB to a script.
-_MOST_JITTERED_ELEMENTS = 2**15  # So do the 48 gradients of this size that show the kinks of a 16-bit op.
+_MOST_JITTERED_ELEMENTS = 2**15  # The 48 gradients of this size that show the kinks of a 16-bit op add as much.
 
 
 class ScriptData(NamedTuple):
-    """A case, what is expected of it, and the value files that both name."""
+    """A case's record, the reference's answers, and the files of tensor values to which both refer."""
 
     record: Record
     expectations: Expectations
@@ -65,12 +66,12 @@ def prepare_script_data(case: Case, options: ReplayOptions) -> ScriptData:
     collect = partial(_collect_in_worker, find_gradient_requests(case, options))
     with WorkerPool(options) as pool:
         result = pool.run(partial(collect, with_reference=True), case)
-        if not isinstance(result, ScriptData) and not (
-            options.kernel_modules or options.reference_names
-        ):  # The built-in op may be what fails.
+        # With no kernel or reference from the user, the framework's own op was the reference. It may be what fails.
+        if not isinstance(result, ScriptData) and not (options.kernel_modules or options.reference_names):
             result = pool.run(partial(collect, with_reference=False), case)
     if isinstance(result, ScriptData):
         return result
+    # A `WorkerDeath` means that the worker process crashed or hung.
     reason = result.verdict().reason if isinstance(result, WorkerDeath) else result
     raise UsageError(f"cannot write a script for {case}: {reason}")
 
@@ -91,9 +92,11 @@ class _DataCollector:
     def __init__(self, trial: Trial) -> None:
         self._case = trial.case
         self._reference = trial.reference
+        # A trial with no usual reference may still have one that is used only for results in float64.
         self._reference_in_double = trial.reference or trial.float64_only_reference
-        self._ref = (FLOAT64_REFERENCE,) if trial.options.wants_builtins_in_float64 else ()
+        self._reference_names = (FLOAT64_REFERENCE,) if trial.options.wants_builtins_in_float64 else ()
         self._gradient_reference = trial.gradient_reference()
+        # This is a less precise dtype in which the case lets the kernel compute, or None.
         self._compute_dtype = declared_compute_dtype(trial.case.record, trial.options.device)
         self._files: values.ValueFiles = {}
 
@@ -108,7 +111,7 @@ class _DataCollector:
                 expectations,
                 reference_call=observation,
                 is_builtin_reference=self._reference.is_builtin,
-                reference_names=self._ref,
+                reference_names=self._reference_names,
             )
         # `can_widen` says whether any input or output is less precise than float64.
         if self._reference_in_double and can_widen(self._case.record):
@@ -129,6 +132,7 @@ class _DataCollector:
         return replace(tensor, values=self._encode(self._case.read_tensor(name, tensor), tensor))
 
     def _generate_inputs(self) -> dict[str, StoredValues]:
+        """Generate and encode the inputs that have no values in the case. Output buffers (the role "out") need none."""
         inputs = self._case.record.tensors
         lacking = {name: tensor for name, tensor in inputs.items() if not tensor.has_values and tensor.role != "out"}
         check_buildable(lacking)
@@ -145,7 +149,9 @@ class _DataCollector:
         return answers
 
     def _nudges(self) -> list[InputNudge]:
+        """Return each nudge that judging may ask for."""
         record = self._case.record
+        # Of a large tensor, a case may store only the rows that the call touches.
         tensors = [tensor.cut_to_touched_rows for _, tensor in record.all_tensors]
         nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
         return list(dict.fromkeys(nudges))
@@ -167,7 +173,7 @@ class _DataCollector:
         return answers
 
     def _changes_worth_saving(self, request: GradientRequest, expected: ObservedGradients) -> list[SmallChange]:
-        """Return the nudges, and the moves of the inputs that show kinks such as relu's, if there is room."""
+        """Return the nudges and the jitters for a request. Each sort is left out if the gradients are too large."""
         tensors = self._case.record.tensors
         element_count = sum(tensors[name].cut_to_touched_rows.count for name in request.inputs)
         changes: list[SmallChange] = [*self._nudges()] if element_count <= _MOST_NUDGED_ELEMENTS else []
@@ -203,6 +209,8 @@ class _DataCollector:
 
     def _encode(self, array: Array, tensor: Tensor) -> StoredValues:
         """Encode values in a form that can be read without ml_dtypes and xxhash."""
+        # `isbuiltin` is 1 for NumPy's own dtypes, and 2 for those that ml_dtypes adds.
         is_numpys_own_dtype = numpy_dtype(tensor.dtype).isbuiltin == 1
         as_numbers = is_numpys_own_dtype and array.size <= _MOST_ELEMENTS_AS_NUMBERS
-        return replace(values.encode(array, tensor, "numbers" if as_numbers else "auto", self._files), xxh3=None)
+        stored = values.encode(array, tensor, "numbers" if as_numbers else "auto", self._files)
+        return replace(stored, xxh3=None)  # A script could not check this hash.

@@ -1,8 +1,9 @@
 """A repro script's stand-ins for the random generator and the reference: both read what was saved for them.
 
-A *repro script* shows a kernel's failure where optrace is not installed. An `ObservedCall` holds all that one call
-returned or changed. A *nudge* is a slight change of the inputs; each has its own saved answer. `Expectations` is the
-content of the file that has all those answers. An `ObservedValue` is one value that a call gave.
+A *repro script* shows a kernel's failure where optrace is not installed. The *reference* is the trusted function with
+which the kernel is compared, and `Expectations` has its saved answers. Some answers are for slightly changed inputs: an
+`InputNudge` or a `SmallChange` says which change that is. An `ObservedCall` holds all that one call returned or
+changed, and an `ObservedValue` is one of those values.
 """
 
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from optrace.store.value_sources import FOLDER_VALUES
 
 @dataclass(frozen=True)
 class SavedInputs:
-    """The source of the values of a script's case. Inputs that the case lacks were generated and saved beforehand."""
+    """Reads the values of a script's tensors. Inputs that the case lacks were generated and saved beforehand."""
 
     generated_inputs: dict[str, StoredValues]
 
@@ -36,7 +37,7 @@ class SavedInputs:
         if not tensor.has_values:
             # The call only writes this buffer, so its values do not matter.
             if tensor.role == "out":
-                # `cut_to_touched_rows` is the rows of the tensor that the case keeps, which are usually all.
+                # Of a large tensor, a case may store only the rows that the call touches.
                 return np.zeros(tensor.cut_to_touched_rows.shape, numpy_dtype(tensor.dtype))
             tensor = replace(tensor, values=self.generated_inputs.get(name))
         # This reads the values from the case's file, or from a value file in its folder.
@@ -49,10 +50,11 @@ class SavedReference:
 
     case: Case
     expectations: Expectations
-    implementation: None = None
+    implementation: None = None  # A real reference has its function here.
 
     @property
     def is_builtin(self) -> bool:
+        """Whether the real reference was a framework's own op."""
         return self.expectations.is_builtin_reference
 
     def run(self) -> ObservedCall:
@@ -105,7 +107,7 @@ class SavedGradientReference:
 
 def gradients_key(request: GradientRequest) -> str:
     """Return the key under which the answer to a request is saved."""
-    # `inputs` get a gradient, and `sent_to` are those of the `outputs` into which one is sent.
+    # `inputs` get a gradient, and `sent_to` are those of the `outputs` from which the backward pass starts.
     outputs = [f"{name} {tensor.dtype}" for name, tensor in request.outputs.items()]
     return f"of {list(request.inputs)} through {list(request.sent_to)} among {outputs}"
 

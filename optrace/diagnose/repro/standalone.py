@@ -1,12 +1,12 @@
 """What `repro.py` runs: it judges the kernel as `optrace replay` does, with saved answers in place of the reference.
 
-`repro.py` is a script that shows a kernel's failure where optrace is not installed. A zip archive beside it holds this
-module and all that it imports. A `ReplayOptions` has the options of a replay, such as the device.
-An `Executor` has imported the user's modules, and runs cases in its own process. A `Trial` is a case with its kernel
-and its reference. A `WorkerDeath` stands in place of the result of a worker that crashed or hung.
+`repro.py` is a script that shows a kernel's failure where optrace is not installed. A zip archive beside it holds a
+copy of this module, and of all that it imports. The *reference* is the trusted function with which the kernel is
+compared. `Expectations` has its answers, which were saved when the script was written.
 
-`expectations.observation` has the reference's saved outputs, if there was a reference. A case `has_exact_inputs` if
-none of its inputs is made up. Without ml_dtypes, bfloat16 and 8-bit floats are held as integers: *arrays of bits*.
+An `Executor` has imported the user's kernel and reference, and runs cases in its own process. A `Trial` holds one case
+with its kernel and its reference. A `WorkerDeath` is returned in place of a result if the worker process crashed or
+hung. An *adapter* connects optrace to a framework, and a hardware vendor may supply its own.
 """
 
 import argparse
@@ -41,7 +41,10 @@ from optrace.store.case import Case
 
 
 class Repro:
-    """The case that is saved in `folder`, and the modules in which to find its kernel. `options` are replay's."""
+    """The case that is saved in `folder`, and the modules in which to find its kernel (`impl`).
+
+    `grad` insists on checking gradients. `options` are further fields of `ReplayOptions`, such as the device.
+    """
 
     def __init__(self, folder: Path, impl: Sequence[str] = (), grad: bool = False, **options: Any) -> None:
         record = msgspec.json.decode((folder / CASE_FILE).read_bytes(), type=Record)
@@ -54,9 +57,8 @@ class Repro:
     def main(self) -> int:
         """Print the verdict, and return the exit status."""
         arguments = _parse_arguments()
-        verdict = self._judge(
-            ReplayOptions(tuple(arguments.impl or self._impl), **self._options), not arguments.no_isolate
-        )
+        replay_options = ReplayOptions(tuple(arguments.impl or self._impl), **self._options)
+        verdict = self._judge(replay_options, isolates=not arguments.no_isolate)
         if arguments.json:
             print(json.dumps(verdict.json_row() | {"cause": verdict.cause}))
         else:
@@ -80,10 +82,12 @@ class Repro:
         return result.verdict() if isinstance(result, WorkerDeath) else result
 
     def _has_expected_values(self) -> bool:
+        """Return whether there are values with which the kernel's results can be compared."""
         record = self.case.record
         # The op draws random numbers, or returns memory that it has not written, as `empty` does.
         if record.random or record.uninitialised:
             return False
+        # Recorded outputs are of use only if the inputs are exactly the recorded ones.
         has_recorded_outputs = any(tensor.has_values for tensor in record.outputs.values())
         return self._expectations.reference_call is not None or (record.has_exact_inputs and has_recorded_outputs)
 
@@ -91,7 +95,8 @@ class Repro:
 def _register_copy_as_optrace() -> None:
     """Make `import optrace` give the archive's copy, in a kernel's module and in a vendor's adapter.
 
-    Their `@optrace.implements` and `optrace.Unsupported` must be those of the code that runs them.
+    Both may use `@optrace.implements` and `optrace.Unsupported`, and those must be the same objects that this copy of
+    optrace looks for.
     """
     copy = __name__.removesuffix(".diagnose.repro.standalone")
     for name, module in list(sys.modules.items()):
@@ -119,6 +124,7 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
         reference,
         replay_options,
         executor.monitor,
+        # This comparison also takes bfloat16 and 8-bit floats that are held as integers, for lack of ml_dtypes.
         judge_arrays=judge_arrays_of_bits,
         float64_only_reference=saved,
     )
@@ -130,6 +136,7 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
 def _check_that_numpy_has_the_dtypes(record: Record, kernel: Implementation) -> None:
     # `place_for_implementation` gives each tensor the framework and the device in which the kernel will get it.
     for tensor in place_for_implementation(record.tensors, kernel, None).values():
+        # Without ml_dtypes, such a dtype is replaced by a structured one that only holds the bits.
         holds_only_bits = numpy_dtype(tensor.dtype).names is not None
         if tensor.framework == "numpy" and holds_only_bits:
             raise Unsupported(f"a NumPy array of {tensor.dtype} needs ml_dtypes, which is not installed")

@@ -1,4 +1,4 @@
-"""A repro script's stand-in for `ml_dtypes`.
+"""A stand-in for `ml_dtypes`, for a script that shows a kernel's failure where optrace is not installed.
 
 It gives the real types if ml_dtypes is installed. Otherwise it gives structured dtypes that only hold the bits.
 """

@@ -1,6 +1,7 @@
-"""A repro script's stand-in for `msgspec`: as much of it as reading and writing a case needs.
+"""A stand-in for `msgspec`, for a script that shows a kernel's failure where optrace is not installed.
 
-It checks nothing, because a script reads only the files that optrace wrote for it.
+It has only as much as reading and writing a case needs. It checks nothing, because the script reads only the files that
+optrace wrote for it.
 """
 
 import dataclasses
@@ -16,7 +17,10 @@ force_setattr = object.__setattr__
 
 
 class Struct:
-    """A frozen dataclass. `_tag` is the field and value that tell it from the other members of a union."""
+    """A base class that makes each subclass a frozen dataclass.
+
+    `_tag` is the JSON field and value by which a subclass is told from the other members of a union.
+    """
 
     __struct_fields__: ClassVar[tuple[str, ...]]
     _tag: ClassVar[dict[str, str]]

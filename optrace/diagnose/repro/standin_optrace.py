@@ -1,6 +1,7 @@
-"""A repro script's stand-in for `optrace`, in case the kernel's module imports that.
+"""A stand-in for `optrace`, for a script that shows a kernel's failure where optrace is not installed.
 
-It has all the names that declare an op or an implementation. It records nothing.
+The kernel's module may import `optrace`. So this has all the names with which a module declares an op or an
+implementation. It records nothing.
 """
 
 from contextlib import AbstractContextManager, nullcontext

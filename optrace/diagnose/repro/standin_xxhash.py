@@ -1,4 +1,7 @@
-"""A repro script's stand-in for `xxhash`. A script only asks whether its inputs changed, so any digest will do."""
+"""A stand-in for `xxhash`, for a script that shows a kernel's failure where optrace is not installed.
+
+The script uses hashes only to see whether the kernel changed its inputs, so any hash function will do.
+"""
 
 from hashlib import blake2b
 from typing import Any

@@ -1,7 +1,7 @@
 """Writing `repro.py` with the folder of data beside it, and running the script.
 
-The script shows a kernel's failure where optrace is not installed. A `ReplayOptions` has the user's options for the
-replay.
+The script shows a kernel's failure where optrace is not installed. `ReplayOptions` says which kernel to run, and how to
+judge it.
 """
 
 import json
@@ -111,7 +111,8 @@ def run_repro(script: Path) -> Verdict:
 def _script_text(case: Case, replay_options: ReplayOptions) -> str:
     """Return the source of `repro.py`.
 
-    Text from the case goes only into comments, escaped. All other text is the user's own, and goes into literals.
+    A case file may come from anyone, so its text goes only into comments, escaped. All other text comes from the user's
+    options, and goes into Python literals.
     """
     module_search = ""
     if not all(map(is_file_name, replay_options.kernel_modules)):
@@ -127,6 +128,7 @@ def _script_text(case: Case, replay_options: ReplayOptions) -> str:
 
 
 def _options_not_default(replay_options: ReplayOptions) -> dict[str, Any]:
+    """Return the keyword arguments that the script passes to `Repro`, leaving out those that have their defaults."""
     impl = [os.path.abspath(name) if is_file_name(name) else name for name in replay_options.kernel_modules]
     options: dict[str, Any] = {
         "impl": impl,

@@ -1,7 +1,7 @@
 """`optrace.stress`, for tests that users write themselves.
 
-A *family* is one way to derive calls, such as other sizes. A *fault* is a wrong value, an overrun, a crash or a hang. A
-*limit* is a valid call on which the kernel raises. An `OpStressTest` runs the families.
+A *family* is one way to derive calls from a recorded one, such as changing its sizes. A *fault* is a wrong value, a
+write outside a buffer, a crash or a hang.
 """
 
 import os
@@ -35,17 +35,19 @@ def stress(
     compile: bool = False,
     grad: bool = False,
 ) -> Verdict:
-    """Judge the function `impl` on unfriendly calls that are derived from one case, in this process.
+    """Judge the function `impl` on unusual calls that are derived from one case, in this process.
 
-    `only` names the families to try, and `budget` is in seconds. The verdict names each family that found a fault, and
-    its notes list the limits and what was not tried. With `output`, the faults are written to that folder as cases.
-    The other options are those of `optrace.check`.
+    `only` names the families to try, and `budget` is in seconds. The verdict names each family that found a fault. Its
+    notes list the valid calls on which `impl` raised an exception, and what was not tried. With `output`, the faults
+    are written to that folder as cases. `ref` is the trusted function to compare with. It and the other options mean
+    the same as in `optrace.check`.
     """
     if not isinstance(case, Case):
         raise UsageError(f"stress needs a case from optrace.load, not a {type(case).__name__}")
     settings = StressSettings(parse_families(only), budget, seed)
+    # The executor runs cases on the kernel and on the reference.
     executor = executor_for_functions(impl, ref, criteria, device, compile, grad)
-    # The executor holds the kernel and the reference. There is one result for each family.
+    # There is one result for each family.
     results = OpStressTest([case], InProcessRunner(executor), settings).run()
     verdict = _verdict_on_all(results).for_case(case)
     if verdict.cause == "unreadable":
@@ -55,7 +57,11 @@ def stress(
 
 
 def _verdict_on_all(results: list[FamilyResult]) -> Verdict:
-    """Return the first fault's verdict with the reasons of all. With no fault, return a pass if any family passed."""
+    """Combine the families' results into one verdict.
+
+    If there are faults, it is the first fault's verdict, with the reasons of all the faults. Otherwise it is a pass if
+    any family passed.
+    """
     families_by_reason: dict[str, list[str]] = {}
     for result in results:
         if result.fault:

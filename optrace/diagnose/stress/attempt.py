@@ -1,8 +1,7 @@
-"""An attempt: one derived call, and how to run it.
+"""An attempt: a variant to judge the kernel on, and the way to run it.
 
-A variant is a copy of a recorded call with other sizes, layouts or values. A *procedure* makes the calls and returns
-the verdict. Usually it calls the kernel once, as replay does.
-A *family* is a source of attempts, such as the one that tries other sizes.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. Its results are compared with those of the
+*reference*, a trusted function. A *family* is one way to derive attempts, such as changing sizes.
 """
 
 from collections import deque
@@ -18,17 +17,20 @@ from optrace.replay.checking.verdict import Verdict
 
 @dataclass
 class VariantToTry:
-    """A variant to judge the kernel on."""
+    """One attempt."""
 
     variant: Variant
-    description: str = ""  # what is special about it apart from its sizes, in words that follow "needs"
+    # What is unusual about it apart from its sizes, such as "x transposed". A failure is reported as needing this.
+    what_is_unusual: str = ""
+    # The function that calls the kernel, once or many times, and returns the verdict.
     procedure: Procedure = judge_once
-    # makes a second call, if the procedure takes one
+    # Some procedures also call the kernel on a second variant. This function makes that one from `variant`.
     make_other_call: Callable[[Variant], Variant | None] | None = None
-    can_shrink: bool = True  # It is false if the second call does not follow from the first.
-    # where the reference may give a new NaN, and the call is still valid
+    can_shrink: bool = True  # Whether a failure may be tried again at smaller sizes, in order to find a smaller case.
+    # A variant is usually invalid if the reference gives a NaN that it did not give for the recorded call. This says
+    # where such a NaN is allowed.
     where_nan_is_valid: WhereNanIsValid = "nowhere"
-    # of a result; errors that are within the rounding of such a value do not count
+    # An error does not count if it is within the rounding of a result of this magnitude.
     typical_result_magnitude: float = 0.0
     checks_gradients: bool = False
     uses_protected_memory: bool = False  # A buffer lies beside protected memory, so a stray access ends the process.
@@ -43,21 +45,21 @@ class VariantToTry:
 
     @property
     def was_refused(self) -> bool:
-        """Whether the kernel or the reference would not take the variant."""
+        """Whether the kernel or the reference raised an exception for the variant, or found it invalid."""
         return self.verdict is not None and self.verdict.status in ("error", "skipped")
 
     @property
     def is_plain_call(self) -> bool:
-        """Whether replay would do the same with this variant."""
+        """Whether the kernel is simply called once, as `optrace replay` would call it."""
         return self.procedure is judge_once
 
 
-# What a family yields. None means that it has done some work that gave no attempt, and others may have a turn.
+# What a family yields. It yields None after a step that gave no attempt, so that the other families get a turn.
 Attempts: TypeAlias = Iterator[VariantToTry | None]
 
 
 def round_robin(sources: Iterable[Attempts]) -> Attempts:
-    """Yield from each source in turn. Each goes on only after its last attempt has run."""
+    """Yield one item from each source in turn. A source is resumed only after its previous attempt has run."""
     waiting = deque(sources)
     while waiting:
         source = waiting.popleft()
@@ -67,7 +69,11 @@ def round_robin(sources: Iterable[Attempts]) -> Attempts:
 
 
 class NothingToTry(Exception):
-    """The reason why a family has nothing to try. It fails `--strict` if the user could remove it, as with `--ref`."""
+    """The reason why a family has nothing to try.
+
+    `fails_strict_mode` says that the user could remove the reason, for example by giving a reference. The run then
+    fails under `--strict`.
+    """
 
     def __init__(self, reason: str, fails_strict_mode: bool = False) -> None:
         super().__init__(reason)

@@ -1,10 +1,10 @@
-"""From a failed attempt to a fault: confirming it in a new process, reducing it, and saying what it needs.
+"""Turning a failed attempt into a fault: confirming the failure, making its case smaller, and finding its cause.
 
-A `VariantToTry` is a derived call with the way to run it. A `StressedCall` is the recorded call with what is known
-about it. A variant is a copy of that call with other sizes, layouts or values. A *sequence* is an attempt of several
-calls. An attempt's `description` says what is special about it. A *plain* attempt is one call, and a *fenced* one is
-one call with a buffer beside protected memory. `call.runner` runs attempts, and `call.small_variant` is a small variant
-that passes.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. Some attempts are a *sequence* of several calls. A failure's *needs* are texts that say which
+inputs cause it, such as "k = 257; 256 passes".
+
+`call` is the recorded call with what is known about it. `call.runner` runs attempts in a worker process.
 """
 
 import math
@@ -24,8 +24,9 @@ from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 from optrace.store.case import Case
 
-_SHARE_FOR_SHRINKING = 0.4  # of the time that is left
-_SHARE_FOR_NEEDS = 0.3
+# The shares of the remaining time that go to making a case smaller, and then to finding which sizes the failure needs.
+_SHARE_FOR_SHRINKING = 0.4
+_SHARE_FOR_FINDING_NEEDS = 0.3
 _SHORTEST_HANG_SECONDS = 0.5  # While a hang is reduced, a call that takes this long may count as hanging.
 _ONLY_AFTER_OTHERS = "it fails only after other calls in the same process, or by chance"
 
@@ -36,7 +37,8 @@ class Fault:
 
     verdict: Verdict  # Its reason says what the failure needs.
     case: Case
-    # What shows the failure again: replaying the case, stressing the case, or stressing the recorded call as before.
+    # How to see the failure again. With "replay" or "stress", run that optrace command on `case`. With "same stress",
+    # repeat the original stress command on the recorded cases.
     reproduced_by: Literal["replay", "stress", "same stress"] = "replay"
     depends_on_earlier_calls: bool = False
 
@@ -48,9 +50,9 @@ def is_fault(verdict: Verdict) -> bool:
 def investigate(
     call: StressedCall, attempt: VariantToTry, earlier: Sequence[tuple[StressedCall, VariantToTry]]
 ) -> Fault | None:
-    """Return the fault that a failed attempt shows, or None if it shows none of its own.
+    """Return the fault that a failed attempt shows, or None if the failure is not to be blamed on this attempt.
 
-    `earlier` are the latest attempts before it.
+    `earlier` has the attempts that ran just before this one, each with the recorded call from which it was derived.
     """
     verdict = attempt.verdict
     assert verdict is not None
@@ -77,9 +79,9 @@ def reduce_failure(call: StressedCall, attempt: VariantToTry, verdict: Verdict) 
 
 
 def _reduce_hang(call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> Fault:
+    """Return the fault of an attempt that hangs. The search for a smaller case uses a shorter time limit."""
     runner = call.runner
     usual_limit = runner.time_limit
-    # `slowest_pass_seconds` is the seconds of the slowest call that has passed.
     runner.time_limit = min(usual_limit, max(_SHORTEST_HANG_SECONDS, 4 * runner.slowest_pass_seconds))
     try:
         shrinker, needs = _shrink(call, attempt, verdict)
@@ -95,17 +97,16 @@ def _shrink(call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> tupl
     if attempt.can_shrink:
         with _within_share_of_time_left(call, _SHARE_FOR_SHRINKING):
             shrinker.shrink()
-        with _within_share_of_time_left(call, _SHARE_FOR_NEEDS):
+        with _within_share_of_time_left(call, _SHARE_FOR_FINDING_NEEDS):
             needs += shrinker.describe_needed_sizes()  # If the time runs out, the needs so far are kept.
     return shrinker, needs or _sizes_as_needs(call, attempt, shrinker.simplest_failing)
 
 
 def _sizes_as_needs(call: StressedCall, attempt: VariantToTry, variant: Variant) -> list[str]:
-    """Return the variant's sizes as what the failure needs, if the attempt had nothing unusual but its sizes."""
-    # `valid_inputs.recorded_call` is the call as it was recorded.
+    """Return the variant's sizes as the failure's one need, if the attempt had nothing unusual but its sizes."""
     is_resized = attempt.variant.shapes not in (call.small_variant.shapes, call.valid_inputs.recorded_call.shapes)
     sizes = describe_new_sizes(call, variant)
-    return [f"sizes such as {sizes}"] if is_resized and sizes and not attempt.description else []
+    return [f"sizes such as {sizes}"] if is_resized and sizes and not attempt.what_is_unusual else []
 
 
 @contextmanager
@@ -124,10 +125,12 @@ def _judge_in_new_process(call: StressedCall, attempt: VariantToTry) -> Verdict:
 
 
 def _passes_without_sequence(call: StressedCall, attempt: VariantToTry, verdict: Verdict) -> bool:
-    """Return whether the calls of a sequence are right alone. If one is not, that is another family's fault."""
+    """Return whether each call of a sequence is right when it is made alone.
+
+    If one is wrong, the sequence is not the cause, and the attempts that make single calls will report the fault.
+    """
     variants = [attempt.variant]
-    # `why_values_are_fixed` is empty, or says why the call's sizes and values cannot be changed. In that case the other
-    # call of the sequence may be invalid.
+    # If the call's values may not be changed, the second call of the sequence may be invalid, so it is not judged.
     may_come_from_other_call = verdict.status == "crash" and not call.why_values_are_fixed
     if may_come_from_other_call and attempt.make_other_call and (other := attempt.make_other_call(attempt.variant)):
         variants.append(other)
@@ -138,26 +141,30 @@ def _passes_without_sequence(call: StressedCall, attempt: VariantToTry, verdict:
 def _fault_after_other_calls(
     call: StressedCall, attempt: VariantToTry, verdict: Verdict, earlier: Sequence[tuple[StressedCall, VariantToTry]]
 ) -> Fault | None:
-    """Return the fault of an attempt that passes in a new process.
+    """Return the fault of an attempt that failed after the `earlier` ones, but passes in a new process.
 
-    A wrong value always counts. A crash counts only if it comes again, since the reference may have caused it.
+    A wrong value always counts. A crash may have been caused by the reference, so it counts only if it happens again
+    when the same attempts are repeated. Otherwise this returns None.
     """
     if verdict.status == "crash":
         with call.runner.budget.until(math.inf):
-            verdicts = (owner.runner.judge(each).verdict for owner, each in [*earlier, (call, attempt)])
+            verdicts = (its_call.runner.judge(each).verdict for its_call, each in [*earlier, (call, attempt)])
             if not any(each.status == "crash" for each in verdicts):
                 return None
-    return fault_of_earlier_calls(_fault(call, attempt, verdict, _sizes_as_needs(call, attempt, attempt.variant)))
+    return marked_as_caused_by_earlier_calls(
+        _fault(call, attempt, verdict, _sizes_as_needs(call, attempt, attempt.variant))
+    )
 
 
-def fault_of_earlier_calls(fault: Fault) -> Fault:
-    """Return the fault, marked as one that its case does not show alone."""
+def marked_as_caused_by_earlier_calls(fault: Fault) -> Fault:
+    """Return the fault, marked as one that shows only after other calls in the same process."""
     verdict = replace(fault.verdict, reason=f"{fault.verdict.reason}; {_ONLY_AFTER_OTHERS}")
     return Fault(verdict, fault.case, reproduced_by="same stress", depends_on_earlier_calls=True)
 
 
 def _fault(call: StressedCall, attempt: VariantToTry, verdict: Verdict, needs: list[str]) -> Fault:
-    all_needs = [attempt.description, *needs] if attempt.description else needs
+    """Return the attempt's fault, with the needs at the start of its reason."""
+    all_needs = [attempt.what_is_unusual, *needs] if attempt.what_is_unusual else needs
     reason = f"needs {', and '.join(all_needs)}: {verdict.reason}" if all_needs else verdict.reason
     fault = Fault(replace(verdict, reason=reason), call.runner.case_with_results(attempt.variant))
     if not attempt.is_plain_call:
@@ -166,8 +173,8 @@ def _fault(call: StressedCall, attempt: VariantToTry, verdict: Verdict, needs: l
 
 
 def describe_new_sizes(call: StressedCall, variant: Variant) -> str:
-    """Return a text such as "x.shape[1] = 17" for the dimensions that are not as in the subject's base."""
-    # A dimension is a set of sizes (`tie.equal_sizes`) that change together, and its length is their common value.
+    """Return a text such as "x.shape[1] = 17" for the sizes in which the variant differs from `call.small_variant`."""
+    # A *dimension* is a set of sizes that have to change together, and its *length* is their common value.
     usual = call.lengths_in(call.small_variant)
     return ", ".join(
         f"{name_of_size(variant.record, dimension.tied_sizes.equal_sizes[0])} = {length:,}"

@@ -6,28 +6,31 @@ from optrace.diagnose.variants.sizes import number_arguments, with_arguments
 from optrace.model.record import Tensor
 from optrace.store.case import Case
 
-_BEST_ELEMENT_COUNT = 1 << 12  # A call of about this size is quick, and yet shows what its inputs are like.
+# A call of about this size is quick, and still has enough values to show the properties of its inputs.
+_BEST_ELEMENT_COUNT = 1 << 12
 
 
 def sort_into_kinds(cases: Iterable[Case]) -> list[list[Case]]:
-    """Return the cases of each kind, with the one that suits stress best first.
+    """Return the cases of each kind. Each list starts with the case from which other calls are best derived.
 
-    The kinds are ordered so that each set of dtypes comes once before any comes again.
+    The kinds are ordered so that each set of dtypes comes once before any set comes a second time.
     """
     by_kind: dict[Hashable, list[Case]] = {}
     for case in sorted(cases, key=_unsuitability):
         by_kind.setdefault(_kind_of(case), []).append(case)
     seen_dtypes: list[set[str]] = []
-    places = []
+    earlier_kinds_with_same_dtypes = []
     for first, *_ in by_kind.values():
         dtypes = {tensor.dtype for tensor in first.record.tensors.values()}
-        places.append(seen_dtypes.count(dtypes))
+        earlier_kinds_with_same_dtypes.append(seen_dtypes.count(dtypes))
         seen_dtypes.append(dtypes)
-    return [kind for _, kind in sorted(zip(places, by_kind.values(), strict=True), key=lambda pair: pair[0])]
+    ranked_kinds = zip(earlier_kinds_with_same_dtypes, by_kind.values(), strict=True)
+    return [kind for _, kind in sorted(ranked_kinds, key=lambda pair: pair[0])]
 
 
 def _kind_of(case: Case) -> Hashable:
-    record = case.record
+    """Return a key that is equal for cases of the same kind."""
+    record = case.record  # the content of the case's file
     numbers = {
         path: type(value).__name__ for path, value in number_arguments(record).items() if not isinstance(value, bool)
     }
@@ -44,7 +47,10 @@ def _kind_of_tensor(tensor: Tensor) -> Hashable:
 
 
 def _unsuitability(case: Case) -> tuple[object, ...]:
-    """Return a sort key. A good case has its inputs' values, and no sizes that are 1 or are equal by chance."""
+    """Return a sort key that is lowest for the case from which other calls are best derived.
+
+    The best case returned normally, has its inputs' values, and has no sizes that are 1 or are equal by chance.
+    """
     shapes = [tensor.shape for tensor in case.record.tensors.values()]
     element_count = max(sum(tensor.count for tensor in case.record.tensors.values()), 1)
     return (

@@ -1,8 +1,7 @@
 """Stressing several ops, each in a worker process, and some of them at the same time.
 
-A `FamilyResult` is what one family of tries found for one op. A `ReplayOptions` holds the user's options for replay.
-A *family* is one way to derive calls, such as other sizes. An `OpStressTest` is the stress test of one op, and a
-`WorkerRunner` runs its calls in one worker.
+A `FamilyResult` is what one way of deriving calls, such as changing their sizes, found for one op. A *try* is one
+derived call on which the kernel is judged.
 """
 
 import threading
@@ -28,9 +27,16 @@ def group_by_op(cases: Iterable[Case]) -> list[list[Case]]:
 
 
 def stress_in_workers(
-    ops: list[list[Case]], options: ReplayOptions, settings: StressSettings, workers: int, on_try: Callable[[str], None]
+    cases_of_each_op: list[list[Case]],
+    options: ReplayOptions,
+    settings: StressSettings,
+    workers: int,
+    on_try: Callable[[str], None],
 ) -> Iterator[list[FamilyResult]]:
-    """Yield the results of each op, in order. `on_try` is called with the op's name after each try, from any thread."""
+    """Stress each op, and yield its results, in order. `cases_of_each_op` has one list of cases for each op.
+
+    `on_try` is called with the op's name after each try. It may be called from any thread.
+    """
     idle_runners: SimpleQueue[WorkerRunner] = SimpleQueue()
     is_cancelled = threading.Event()
 
@@ -49,9 +55,9 @@ def stress_in_workers(
     with ExitStack() as stack:
         for _ in range(workers):
             idle_runners.put(stack.enter_context(closing(WorkerRunner(options))))
-        if workers == 1:  # Ctrl-C then stops even a call that hangs.
-            yield from map(stress_op, ops)
+        if workers == 1:  # Without threads, Ctrl-C stops even a call that hangs.
+            yield from map(stress_op, cases_of_each_op)
             return
         threads = stack.enter_context(ThreadPoolExecutor(workers))
         stack.callback(is_cancelled.set)
-        yield from threads.map(stress_op, ops)
+        yield from threads.map(stress_op, cases_of_each_op)

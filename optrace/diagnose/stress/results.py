@@ -1,8 +1,8 @@
-"""What one family of stress found for one op.
+"""What one family of a stress test found for one op.
 
-A *fault* is a wrong value, an overrun, a crash or a hang. A *limit* is a valid call on which the kernel raised. A
-*family* is one way to derive calls from a recorded one, such as other sizes. A *try* is one such call, or one sequence
-of calls. A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
+A *family* is one way to derive calls from a recorded one, such as changing its sizes. A *try* is one such call, or one
+sequence of calls. A *fault* is a wrong value, a write outside a buffer, a crash or a hang. A *limit* is a valid call on
+which the kernel raised an exception.
 """
 
 from dataclasses import dataclass, field, replace
@@ -21,24 +21,28 @@ class FamilyResult:
     tries: int = 0  # the valid calls, or sequences of calls, that the kernel was given
     passes: int = 0
     fault: Fault | None = None
-    limits: dict[str, str] = field(default_factory=dict)  # a description of each, by the line that raised
+    limits: dict[str, str] = field(default_factory=dict)  # a description of each limit, by the line that raised
     untried: Verdict | None = None  # why the family had nothing to try, or could judge nothing
     warning: str = ""  # names the first thing that optrace could not try or confirm
-    # Something was left untried that the user could have had tried, as by giving a reference.
+    # Something was not tried, and the user could change that, for example by giving a reference. `--strict` fails this.
     fails_strict_mode: bool = False
     is_finished: bool = True  # It is false if the time ran out first.
     _is_stopped: bool = False
 
     @property
-    def is_open(self) -> bool:
-        """Whether more tries can tell more. The family `repeat` may find the cause of a fault that comes and goes."""
+    def needs_more_tries(self) -> bool:
+        """Whether more tries could find anything new.
+
+        A family ends at its first fault. Only the family `repeat`, which makes sequences of calls, goes on if that
+        fault depends on earlier calls, since it may find which calls those are.
+        """
         if self.fault:
             return self.family == "repeat" and self.fault.depends_on_earlier_calls
         return not self._is_stopped
 
     def note_untried(self, why: Verdict, fails_strict_mode: bool = False) -> None:
-        """Note why something was not tried. A reason that the user has to remove, such as a damaged file, stays."""
-        if not self._is_blocked:
+        """Note why something was not tried. An earlier reason is kept if it needs action, as a damaged file does."""
+        if not self._needs_user_action:
             self.untried = why
         self.fails_strict_mode |= fails_strict_mode
 
@@ -48,7 +52,8 @@ class FamilyResult:
         self.fails_strict_mode = True
 
     @property
-    def _is_blocked(self) -> bool:
+    def _needs_user_action(self) -> bool:
+        """Whether the kernel could not be judged, for a reason that the user has to remove."""
         return self.untried is not None and self.untried.needs_user_action
 
     def stop(self, why: Verdict) -> None:
@@ -59,15 +64,15 @@ class FamilyResult:
 
     @property
     def verdict(self) -> Verdict:
-        """The verdict on the family as a whole. It is "skipped" if the family met only limits."""
+        """The verdict on the family as a whole. It is "skipped" if the kernel raised an exception on every try."""
         remarks = [f"it refuses {limit}" for limit in self.limits.values()]
         if self.warning:
             remarks.append(self.warning)
         if self.fault:
             verdict = self.fault.verdict
-        elif self.passes and not self._is_blocked:
+        elif self.passes and not self._needs_user_action:
             verdict = Verdict("pass", "; ".join(remarks))
-        elif remarks and not self._is_blocked:
+        elif remarks and not self._needs_user_action:
             verdict = Verdict("skipped", "; ".join(remarks))
         elif self.untried is not None:
             verdict = self.untried
@@ -76,7 +81,11 @@ class FamilyResult:
         return replace(verdict, op=self.op)
 
     def fails(self, strict: bool) -> bool:
-        """Return whether this fails the run. With `strict`, so does a limit, or a family that could have been tried."""
+        """Return whether this result fails the run.
+
+        With `strict`, it also does if there is a limit, if the time ran out before the first try, or if
+        `fails_strict_mode` is set.
+        """
         has_no_tries = not (self.tries or self.is_finished)
         return self.verdict.fails_the_run() or (
             strict and (bool(self.limits) or self.fails_strict_mode or has_no_tries)

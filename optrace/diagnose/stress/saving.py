@@ -1,7 +1,7 @@
 """Writing a fault as a case, and naming the command that shows it again if `optrace replay` does not.
 
-A *fault* is a failure of the kernel on a derived call. A *family* is one way to derive calls, such as other sizes. A
-`FamilyResult` is what one family found for one op. A `ReplayOptions` holds the user's options for replay.
+A *fault* is a failure of the kernel on a call that a stress test derived from a recorded one. A *family* is one way to
+derive calls, such as changing their sizes. A `FamilyResult` is what one family found for one op.
 """
 
 import shlex
@@ -23,7 +23,10 @@ _MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable n
 def save_faults(
     results: Iterable[FamilyResult], folder: Path, source: Path, options: ReplayOptions, settings: StressSettings
 ) -> None:
-    """Write the case of each fault to `folder`, and put its path in the verdict. `source` has the recorded cases."""
+    """Write the case of each fault to `folder`, and put its path in the fault's verdict.
+
+    `source` is the path of the recorded cases, as the user gave it to `optrace stress`.
+    """
     for result in results:
         if result.fault:
             saved = save_case(result.fault.case, folder)
@@ -45,11 +48,11 @@ def save_case(case: Case, folder: Path) -> Case:
 def _command_that_shows(
     fault: Fault, result: FamilyResult, saved: Case, source: Path, options: ReplayOptions, settings: StressSettings
 ) -> str | None:
-    # `reproduced_by` is "replay" or "stress" for that command on the saved case, or "same stress" for the original
-    # command.
+    """Return the `optrace stress` command that shows the fault again, or None if replaying the saved case does."""
     if fault.reproduced_by == "replay":
         return None
     families = settings.families if fault.depends_on_earlier_calls else (result.family,)
+    # With "stress", the saved case shows the fault. Otherwise, only the recorded cases do.
     words = [str(saved.path)] if fault.reproduced_by == "stress" else [str(source), "--ops", result.op]
     if families != FAMILY_NAMES:
         words += ["--only", ",".join(families)]

@@ -1,7 +1,7 @@
 """Sharing the time for one op among tasks, each of which goes on in small steps.
 
-The task that has had the least work so far goes next. Work is counted in jobs and elements, and not in seconds, so that
-a seed always gives the same order.
+The task that has had the least work so far goes next. Work is counted in *jobs*, which are runs of a kernel or a
+reference, and in their tensors' elements. It is not counted in seconds, so that a seed always gives the same order.
 """
 
 import heapq
@@ -25,6 +25,7 @@ class TimeBudget:
     work: float = 0.0
 
     def start(self) -> None:
+        """Start the clock, unless it is already running."""
         self.deadline = min(self.deadline, time.monotonic() + self.seconds)
 
     def count_job(self, element_count: int) -> None:
@@ -32,7 +33,10 @@ class TimeBudget:
 
     @contextmanager
     def until(self, deadline: float) -> Iterator[None]:
-        """Use another deadline within the `with` block. The jobs there are not counted, since their number varies."""
+        """Use another deadline within the `with` block.
+
+        The jobs in the block add nothing to `work`, since their number depends on the speed of the machine.
+        """
         usual_deadline, work = self.deadline, self.work
         self.deadline = deadline
         try:
@@ -46,8 +50,8 @@ class TimeBudget:
 
 
 class _Task(NamedTuple):
-    work: float  # done so far, divided by the share
-    number: int  # This breaks ties, in the order in which the tasks were made.
+    work: float  # the work done so far, divided by `share`
+    number: int  # Among tasks with equal work, the one that was added first goes first.
     share: float
     steps: Iterator[None]
 
@@ -61,7 +65,10 @@ class TaskQueue:
         self._task_numbers = count()
 
     def add(self, steps: Iterator[None], start: float, share: float = 1) -> None:
-        """Add a task that begins once the others have had `start` work. Its `share` of the work is relative."""
+        """Add a task that begins once each other task has had `start` work.
+
+        A task with a `share` of 2 gets twice as much work as one with a share of 1.
+        """
         heapq.heappush(self._tasks, _Task(start, next(self._task_numbers), share, steps))
 
     def run_one_step(self) -> bool:

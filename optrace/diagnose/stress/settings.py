@@ -1,6 +1,6 @@
-"""The options of a stress test that replay does not have.
+"""The options of `optrace stress` that `optrace replay` does not have.
 
-A *family* is one way to derive calls from a recorded one, such as other sizes.
+A *family* is one way to derive calls from a recorded one, such as changing its sizes.
 """
 
 from collections.abc import Iterable
@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from optrace.model.errors import UsageError, did_you_mean
 
 FAMILY_NAMES = ("sizes", "layout", "values", "ignored", "repeat", "memory", "grad")
-DEFAULT_BUDGET = 20.0
+DEFAULT_BUDGET = 20.0  # seconds for each op
 
 
 @dataclass(frozen=True)
 class StressSettings:
-    """Which families to try, for how many seconds an op, and from which seed."""
+    """Which families to try, for how many seconds each op is tested (`budget`), and the random seed."""
 
     families: tuple[str, ...] = FAMILY_NAMES
     budget: float = DEFAULT_BUDGET

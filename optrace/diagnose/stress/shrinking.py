@@ -1,10 +1,11 @@
-"""Reducing a derived call on which a kernel fails, and saying which of its sizes the failure needs.
+"""Making a failing attempt smaller, and saying which of its sizes the failure needs.
 
-A `VariantToTry` is a derived call with the way to run it. A `StressedCall` is the recorded call with what is known
-about it. A variant is a copy of that call with other sizes, layouts or values. A `Dimension` is a set of sizes that
-change together, and its *length* is their common value. A dimension's `tie` holds those sizes, and its length stays a
-multiple of its `step`. The *habits* are what the op may rely on in its inputs, such as sorted indices. An attempt's
-`description` says what is special about it apart from its sizes.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. A *dimension* is a set of sizes that have to change together, and its *length* is their common
+value. A dimension's length stays a multiple of its `step`.
+
+`call` is the recorded call with what is known about it, such as which inputs are valid. `call.small_variant` is a small
+variant on which the kernel passes.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ from optrace.diagnose.variants.sizes import IntArgumentPath, name_of_size
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 
-_SHORTEST_WORTH_NAMING = 9  # Most failures need a few elements, and that tells nothing.
+_SHORTEST_LENGTH_WORTH_NAMING = (
+    9  # Most failures need a few elements, so a shorter length says nothing about the cause.
+)
 
 
 class AttemptShrinker:
@@ -44,17 +47,17 @@ class AttemptShrinker:
         for shrinker in shrinkers:
             shrinker.shrink_quickly()
         for shrinker in shrinkers:
-            shrinker.keep_shortest_start()
+            shrinker.keep_shortest_prefix()
 
     def adopt_if_same_failure(self, variant: Variant) -> bool:
-        """If the variant can be made valid and then fails in the same way, make it the best. Return whether it did."""
-        repaired = self._repair(variant)
-        if repaired is None:
+        """Make the variant valid, and adopt it as `simplest_failing` if it fails in the same way. Return True if so."""
+        valid_variant = self._made_valid(variant)
+        if valid_variant is None:
             return False
-        verdict = self._judge(repaired)
+        verdict = self._judge(valid_variant)
         if not is_same_failure(verdict, self.verdict):
             return False
-        self.simplest_failing = repaired
+        self.simplest_failing = valid_variant
         self.verdict = verdict
         return True
 
@@ -68,28 +71,35 @@ class AttemptShrinker:
                 yield f"{name_of_size(self.simplest_failing.record, size)} = {length:,}; {passing:,} passes"
 
     def _nearby_passing_length(self, dimension: Dimension, length: int) -> int | None:
-        # The subject's base is a small variant that passes.
+        """Return a length of the dimension at which the kernel passes, or None if none is worth naming.
+
+        That is the next shorter length if possible, and else the length in `call.small_variant`.
+        """
         usual = dimension.tied_sizes.length_in(self._call.small_variant)
-        # Only a plain change of sizes can be undone by drawing the values again.
-        is_only_resized = not self._attempt.description and length != usual
+        # Going back to the usual length draws new values. That is a fair test only if nothing but the sizes was
+        # unusual.
+        is_only_resized = not self._attempt.what_is_unusual and length != usual
         passes_at_usual = is_only_resized and self._passes(self._redrawn(dimension, usual))
         shorter = length - dimension.step
-        if shorter > 0 and (passes_at_usual or length >= _SHORTEST_WORTH_NAMING):
-            # If only one end matters, the failure needs the values there, and not the length.
-            ends = [range(shorter)] if passes_at_usual else [range(shorter), range(dimension.step, length)]
-            shortened_variants = (dimension.tied_sizes.resize(self.simplest_failing, (kept,)) for kept in ends)
-            if all(shortened and self._passes(self._repair(shortened)) for shortened in shortened_variants):
+        if shorter > 0 and (passes_at_usual or length >= _SHORTEST_LENGTH_WORTH_NAMING):
+            # Each end is cut off in turn. If the kernel still fails without one end, the failure needs the values at
+            # the other end, and not the length.
+            kept_ranges = [range(shorter)] if passes_at_usual else [range(shorter), range(dimension.step, length)]
+            shortened_variants = (dimension.tied_sizes.resize(self.simplest_failing, (kept,)) for kept in kept_ranges)
+            if all(shortened and self._passes(self._made_valid(shortened)) for shortened in shortened_variants):
                 return shorter
         return usual if passes_at_usual else None
 
     def _redrawn(self, dimension: Dimension, length: int) -> Variant | None:
+        """Return the simplest failing variant with this length in one dimension, and with newly drawn values."""
         lengths = self._call.lengths_in(self.simplest_failing) | {dimension: length}
         variant = self._call.variant_with_lengths(lengths, self._generator)
         return variant.with_record(self.simplest_failing.source_case.record) if variant else None
 
-    def _repair(self, variant: Variant) -> Variant | None:
-        """Return the variant with the habits of the op's inputs restored, or None if its lengths are not allowed."""
-        # A plain or a fenced attempt is one call. A sequence of calls needs room for other values and sizes.
+    def _made_valid(self, variant: Variant) -> Variant | None:
+        """Return the variant with valid inputs, such as indices in range, or None if its lengths are not allowed."""
+        # Both these kinds of attempt make one call. A sequence of calls needs a length of 2, so that its calls can have
+        # different values and sizes.
         shortest = 1 if self._attempt.is_plain_call or self._attempt.uses_protected_memory else 2
         old_lengths = self._call.lengths_in(self.simplest_failing)
         for dimension, length in self._call.lengths_in(variant).items():

@@ -1,10 +1,10 @@
 """Running the variants of one recorded call, on its reference or on its kernel, within the time that is left.
 
-A variant is a copy of a recorded call with other sizes, layouts or values. A `VariantToTry` is a variant with the way
-to run it. A `WorkerDeath` stands in place of the result of a job whose process crashed or hung. A `CallSetup` says how
-the case is run; its `form` has the dtypes and ranks of the reference's answer. A `JobRunner` runs *jobs*, which are
-functions of a case, in a worker or in this process. A case's `record` is the content of its file, whose `outcome` has
-the expected results. Its `source` has the bytes of its tensors.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+with the way to run the kernel on it. The *reference* is the trusted function with which the kernel is compared.
+
+A *job* is a function of one case. A `JobRunner` runs it in the process that has imported the kernel, and returns a
+`WorkerDeath` if that process crashed or hung.
 """
 
 import dataclasses
@@ -34,15 +34,15 @@ from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case, map_tensors
 from optrace.store.value_sources import MemoryValues
 
-_WORK_TO_COMPILE = 20
+_WORK_TO_COMPILE = 20  # Compiling for a new shape counts as this many small jobs.
 
 
 @dataclass
 class VariantRunner:
-    """Runs variants of `case`. Once the budget's deadline has passed, that raises `OutOfTime`."""
+    """Runs variants of `case`. Its methods raise `OutOfTime` once the budget's deadline has passed."""
 
     case: Case
-    setup: CallSetup
+    setup: CallSetup  # facts about the case's kernel and reference
     job_runner: JobRunner
     budget: TimeBudget
     time_limit: float  # A call that takes more seconds than this hangs.
@@ -60,33 +60,27 @@ class VariantRunner:
         return self.setup.reference_result_form is not None
 
     def reference_answer(self, variant: Variant) -> ReferenceAnswer | None:
-        """Return what the reference does with the variant, or None if it refuses it."""
+        """Return what the reference returned and wrote for the variant, or None if it raised, crashed or hung."""
         answer = self._run(ask_for_values, variant, calls_kernel=False)
         self.has_reference_crashed |= isinstance(answer, WorkerDeath)
         return None if isinstance(answer, WorkerDeath) else answer
 
     def valid_reference_answer(self, variant: Variant | None) -> ReferenceAnswer | None:
-        """Return the reference's answer if it is finite, and has the recorded dtypes and ranks."""
+        """Return the reference's answer if it is finite and has the recorded dtypes and ranks, and else None."""
         answer = self.reference_answer(variant) if variant else None
-        return (
-            answer
-            if answer
-            and self.setup.reference_result_form
-            and is_like_recorded(answer.form, self.setup.reference_result_form)
-            else None
-        )
+        recorded_form = self.setup.reference_result_form
+        return answer if answer and recorded_form and is_like_recorded(answer.form, recorded_form) else None
 
     def has_backward_pass(self, variant: Variant) -> bool:
         return bool(self._run(gives_gradients, variant, calls_kernel=True))
 
     def judge(self, attempt: VariantToTry) -> TimedVerdict:
         """Judge the kernel on an attempt. The verdict is "skipped" if the attempt is not valid."""
+        # Some attempts also call the kernel on a second variant, which is not judged.
         other = attempt.make_other_call(attempt.variant) if attempt.make_other_call else None
         if attempt.make_other_call and other is None:
             return TimedVerdict(Verdict("skipped"))
-        # The `procedure` calls the kernel, and may make an *other call* too, which is not judged. `where_nan_is_valid`
-        # says where the reference may give a new NaN. Errors within the rounding of a result of
-        # `typical_result_magnitude` do not count.
+        # The job runs the reference, and then the `procedure`, which is the function that calls and judges the kernel.
         job = DerivedCallJob(
             attempt.procedure,
             other_case=self._case_of(other) if other else None,
@@ -95,6 +89,7 @@ class VariantRunner:
             typical_result_magnitude=attempt.typical_result_magnitude,
             checks_gradients=attempt.checks_gradients,
         )
+        # A buffer lies beside protected memory, so that a stray access shows as a crash.
         is_meant_to_crash = attempt.uses_protected_memory and self.setup.is_on_cpu
         result = self._run(job, attempt.variant, calls_kernel=True, is_meant_to_crash=is_meant_to_crash)
         if not isinstance(result, WorkerDeath):
@@ -109,6 +104,7 @@ class VariantRunner:
         case = self._case_of(variant)
         if not self.has_reference:
             return case
+        # The outcome is the part of a case's record that has the expected results.
         outcome = self.job_runner.run(
             JobRequest(ask_for_outcome, case, calls_kernel=False, call_seconds=self.time_limit)
         )
@@ -131,12 +127,14 @@ class VariantRunner:
         )
 
     def _case_of(self, variant: Variant) -> Case:
+        """Return the variant as a case. Without a reference, it gets the recorded results as its expected ones."""
         case = variant.to_case()
         return case if self.has_reference else _with_outcome_of(self.case, case)
 
 
 def _with_outcome_of(recorded: Case, derived: Case) -> Case:
-    """Return a derived case, whose values are in memory, with the results of the recorded one."""
+    """Return the derived case, whose values are in memory, with the expected results of the recorded case."""
+    # A case's `record` is the content of its file, and its `source` has the bytes of its tensors.
     assert isinstance(derived.source, MemoryValues)
     files = dict(derived.source.files)
 

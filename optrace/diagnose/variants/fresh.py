@@ -1,19 +1,20 @@
-"""Drawing fresh values for the inputs of a call: other values than the real ones, and as valid as those.
+"""Drawing *fresh* values for the inputs of a call: values that differ from the real ones, and are just as valid.
 
 Nothing is known of the op, so each input keeps the properties on which an op might rely:
 
 | Input | Fresh values | What stays true |
 |---|---|---|
 | Floats | Each moves towards zero by a random factor | Signs, zeros, infinities, the range, equal elements |
-| Sorted floats, and symmetric matrices | All get one factor | The same, the order, and being positive definite |
+| Sorted floats, and symmetric matrices | All get one factor | As above, the order, and being positive definite |
 | Rows of probabilities, and unit vectors | Each row's elements are shuffled | The sum and the norm of each row |
-| Integers | Their rows are shuffled | The range, the sum, each row, that they are distinct |
+| Integers | Their rows are shuffled | The range, the sum, each row, being distinct |
 | Sorted integers | The steps between them are shuffled | The order, the first and the last |
 | Masks, and constant integers | The real ones | Everything |
 
-A *mask* has only zeros and ones, or only zeros and very negative floats. If no float input changes, that may leave the
-call's result as it was. Then the other inputs change more: integers get other values within their range, masks are
-shuffled, and floats that are all 0 or all 1 count as data.
+A *mask* has only zeros and ones, or only zeros and very negative floats. A *drawer* is a function that makes fresh
+values from the real ones. The table shows the *mild* drawers. If those change no float input, the call's result may
+stay as it was. The *strong* drawers are then used: integers get other values within their range, masks are shuffled,
+and floats that are all 0 or all 1 get random values.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,7 +27,7 @@ import xxhash
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
-_Drawer: TypeAlias = Callable[[Array, np.random.Generator], Array]  # makes fresh values from the real ones
+_Drawer: TypeAlias = Callable[[Array, np.random.Generator], Array]
 
 _BLOCK_SIZE = 1 << 15  # elements that are changed at a time, so that the temporary arrays stay in the cache
 _SAMPLE_SIZE = 1024  # elements that are tested first, which usually spares a pass over all of them
@@ -59,16 +60,17 @@ class FreshValues:
         drawers = {name: choose(array) for name, array in self._values.items() if array.size}
         return {name: drawer for name, drawer in drawers.items() if drawer}
 
-    def draw(self, name: str, seed: int, gently: bool = False) -> Array:
+    def draw(self, name: str, seed: int, only_scales: bool = False) -> Array:
         """Return read-only values for an input. The same seed gives the same values.
 
-        With `gently`, floats only get one common factor, which keeps a matrix positive definite, and integers stay.
+        With `only_scales`, floats are only multiplied by one common factor, which keeps a matrix positive definite.
+        Integers then stay as they are.
         """
         values = self._values[name]
         generator = np.random.default_rng([seed, xxhash.xxh32_intdigest(name.encode())])
-        if gently and name in self.changing_float_inputs:
+        if only_scales and name in self.changing_float_inputs:
             values = _scale_together(values, generator)
-        elif not gently and name in self._drawers:
+        elif not only_scales and name in self._drawers:
             values = self._drawers[name](values, generator)
         return np.broadcast_to(values, self._shapes[name])
 
@@ -169,7 +171,7 @@ def _nearest_to_zero(values: Array) -> float:
 
 
 def _change_floats(values: Array, change: Callable[[Array], Array]) -> Array:
-    """Return `change` of each block of the values, which it gets in at least single precision."""
+    """Apply `change` to the values, one block at a time, in at least single precision. Return the changed copy."""
     real_dtype = "float64" if values.itemsize == 8 else "float32"
     working_dtype = "complex128" if DTYPES[values.dtype.name].kind == "complex" else real_dtype
     changed = np.empty_like(values)
@@ -195,8 +197,8 @@ def _scale_together(values: Array, generator: np.random.Generator) -> Array:
 def _scale_apart(values: Array, generator: np.random.Generator, origin: float) -> Array:
     """Return the floats, each moved towards `origin` by its own factor.
 
-    That factor is a random hash of the element's size, so equal elements stay equal.
-    One more factor is common to all, since the others would average out in a sum.
+    That factor is a random hash of the element's magnitude, so equal elements stay equal. All elements also get one
+    common factor, since their own factors would average out in a sum.
     """
     multiplier = generator.integers(1 << 32, dtype=np.uint32) | np.uint32(1)
     common_factor = generator.uniform(0.7, 1)
@@ -235,7 +237,7 @@ def _shuffle_rows(values: Array, generator: np.random.Generator) -> Array:
 
 
 def _shuffle_steps(values: Array, generator: np.random.Generator) -> Array:
-    """Return sorted integers with the same steps in another order. As offsets, they give the same lengths."""
+    """Return sorted integers with the same steps in another order. Offsets thus keep their segments' lengths."""
     steps = generator.permuted(np.diff(values), axis=-1)
     return np.concatenate([values[..., :1], steps], axis=-1).cumsum(axis=-1).astype(values.dtype)
 

@@ -1,4 +1,8 @@
-"""Strides and offsets for tensors with new shapes. Whatever was unusual about the old layout is kept."""
+"""Choosing strides and offsets for tensors that get new shapes, so that unusual layouts stay unusual in the same way.
+
+A `Tensor` is the description of a tensor, without its values. A *gap* is the unused memory between two neighbouring
+elements or rows.
+"""
 
 from collections.abc import Mapping
 
@@ -7,7 +11,7 @@ from msgspec.structs import replace
 from optrace.model.record import Tensor
 from optrace.runtime.memory import storage_groups
 
-_UNLIMITED_GAP = 2**63  # A gap is the unused memory between two neighbouring elements or rows of a tensor.
+_UNLIMITED_GAP = 2**63
 
 
 def with_shapes(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -39,7 +43,8 @@ def _strides_for_shape(
     tensor: Tensor, shape: tuple[int, ...], widest_gap: int = _UNLIMITED_GAP
 ) -> tuple[int, ...] | None:
     """Return strides with which the axes keep their order in memory, their directions, and the gaps between them."""
-    # Strides are None for a contiguous tensor. With a `stride_unit` they are not whole elements, and are kept.
+    # Strides are None for a contiguous tensor. A tensor with a `stride_unit` has strides that are not whole elements,
+    # and those are not changed.
     if tensor.strides is None or tensor.stride_unit or 0 in tensor.shape:
         return tensor.strides
     strides = list(tensor.strides)
@@ -60,7 +65,10 @@ def _strides_for_shape(
 
 
 def _convert_distance(distance: int, old: Tensor, new: Tensor) -> int:
-    """Count a distance in bytes as steps along the axes of `old`, and return how far those steps lead in `new`."""
+    """Convert a distance in bytes from the layout `old` to the layout `new`.
+
+    The distance is split into steps along the axes of `old`, and the same steps are taken along the axes of `new`.
+    """
     axes = zip(old.shape, old.byte_strides, new.byte_strides, strict=True)
     stride_pairs = [
         (abs(old_stride), abs(new_stride)) for size, old_stride, new_stride in axes if size > 1 and old_stride

@@ -1,11 +1,12 @@
 """Turning a case that has pools into an ordinary, small case, whose sizes, layouts and indices can then be changed.
 
-A *pool* is a tensor of which a case has only the rows that the call touches, the *named* rows. A large pool is cut down
-to those rows and their neighbours, and the integers that point into it are renumbered. Its other rows get values.
+A *pool* is a large tensor, such as a paged KV cache, of which a case stores only the rows that the call touches. A
+large pool is cut down to those rows and their neighbours, and the integers that point into it are renumbered. The rows
+that the case did not store are filled with made-up values.
 
 A `Variant` is a copy of a case that can be resized. A `SizeLocation` in it is an axis of a tensor, or an
-`IntArgumentPath`: the place of an integer among the arguments. A `Tensor` is a description, and a `CallOutcome` says
-what the call returned and changed.
+`IntArgumentPath`: the place of an integer among the arguments. A `Tensor` is the description of a tensor, and a
+`CallOutcome` says what the call returned and changed.
 """
 
 import dataclasses
@@ -27,14 +28,16 @@ from optrace.runtime.rows.guessing import is_index_tensor, possible_page_sizes
 from optrace.store.case import Case
 
 _LARGEST_UNCUT_BYTES = 1 << 20  # Smaller pools keep all their rows, so nothing has to be renumbered.
-_LARGEST_WHOLE_BYTES = 64 << 20  # Up to this size, pools may keep all their rows if their indices are not found.
+# If the indices into some pools are not found, only their unused last rows are cut off. What is left may be this large.
+_LARGEST_BYTES_WITHOUT_RENUMBERING = 64 << 20
 
 
-def with_all_rows_stored(case: Case, poisons_other_rows: bool = False) -> Case:
+def with_all_rows_stored(case: Case, fills_with_nan: bool = False) -> Case:
     """Return the case with values in all rows of each pool, or the case itself if it has no pool.
 
-    The rows that are not named get NaN if `poisons_other_rows`, and else a mix of the named rows' values. Raises
-    `Unsupported` if a pool is large, and it is not clear how to renumber the indices into it.
+    The untouched rows get a mix of the touched rows' values. With `fills_with_nan`, they get NaN, or an unlikely value
+    if they hold integers. Raises `Unsupported` if a pool is large, and it is not clear how to renumber the indices into
+    it.
     """
     if not any(tensor.rows for _, tensor in case.record.all_tensors):
         return case
@@ -42,17 +45,17 @@ def with_all_rows_stored(case: Case, poisons_other_rows: bool = False) -> Case:
     case = case.with_guessed_rows()
     variant = Variant.from_case(case, with_outputs=False)
     pools = tensors_with_touched_rows(case.record.tensors)
-    selections: dict[
-        int, _RowSelection
-    ] = {}  # Pools with equally many rows, such as keys and values, share their indices.
+    # Pools with equally many rows, such as keys and values, share their indices. So there is one selection for each
+    # number of rows.
+    selections: dict[int, _RowSelection] = {}
     for row_count in {pool.shape[0] for pool in pools.values()}:
         alike = {name: pool for name, pool in pools.items() if pool.shape[0] == row_count}
         selections[row_count] = _select_rows(variant, alike)
     for selection in selections.values():
-        variant = selection.apply(variant, poisons_other_rows)
+        variant = selection.apply(variant, fills_with_nan)
     whole = variant.to_case()
     inputs = {name: _as_recorded(tensor, case.record.tensors[name]) for name, tensor in whole.record.tensors.items()}
-    record = replace(whole.record, tensors=inputs, outcome=_whole_outcome(case, variant, selections))
+    record = replace(whole.record, tensors=inputs, outcome=_outcome_with_all_rows(case, variant, selections))
     return dataclasses.replace(whole, record=record)
 
 
@@ -67,9 +70,9 @@ class _RowSelection:
     # the number by which it must be divided to give a row.
     indices: dict[str | IntArgumentPath, int] = dataclasses.field(default_factory=dict)
 
-    def apply(self, variant: Variant, poisons_other_rows: bool) -> Variant:
+    def apply(self, variant: Variant, fills_with_nan: bool) -> Variant:
         """Return the variant in which the pools have just the kept rows, and values in all of them."""
-        values = {name: self._fill(pool, variant.values[name], poisons_other_rows) for name, pool in self.pools.items()}
+        values = {name: self._fill(pool, variant.values[name], fills_with_nan) for name, pool in self.pools.items()}
         layouts = {name: replace(variant.layouts[name], rows=None) for name in self.pools}
         variant = variant.with_layouts(layouts).with_values(values)
         if len(self.kept) == self.row_count:
@@ -86,7 +89,8 @@ class _RowSelection:
             if isinstance(size, IntArgumentPath):
                 if size not in self.indices:
                     sizes[size] = len(self.kept)
-            elif size.dim == 0 and size.tensor not in self.indices:  # It is a pool, or has a value for each page.
+            # The tensor is a pool, or has one value for each row of the pools.
+            elif size.dim == 0 and size.tensor not in self.indices:
                 sizes[size] = len(self.kept)
                 if size.tensor in variant.values and size.tensor not in self.pools:
                     values[size.tensor] = variant.values[size.tensor][self.kept]
@@ -97,28 +101,27 @@ class _RowSelection:
         values = {}
         for place, page_size in self.indices.items():
             if isinstance(place, IntArgumentPath):
-                # `integer_arguments` has the values of the integer arguments.
                 integers[place] = int(self._renumber(np.array(variant.integer_arguments[place]), page_size))
             else:
                 values[place] = self._renumber(variant.values[place], page_size)
         return variant.with_sizes(integers).with_values(values)
 
-    def with_named_rows(self, whole: Array, tensor: Tensor, named_rows: Array) -> Array:
-        """Return a copy of a pool that has been cut, with these values in the rows that `tensor` names."""
+    def with_touched_values(self, whole: Array, tensor: Tensor, touched_values: Array) -> Array:
+        """Return a copy of a pool that has been cut, with these values in the touched rows of `tensor`."""
         values = whole.copy()
-        values[np.searchsorted(self.kept, tensor.touched_rows or ())] = named_rows
+        values[np.searchsorted(self.kept, tensor.touched_rows or ())] = touched_values
         return values
 
-    def _fill(self, pool: Tensor, named_rows: Array, poisons_other_rows: bool) -> Array:
+    def _fill(self, pool: Tensor, touched_values: Array, fills_with_nan: bool) -> Array:
         shape = (len(self.kept), *pool.shape[1:])
-        if poisons_other_rows:
-            # Poison is NaN, or an unlikely integer.
+        if fills_with_nan:
+            # This gives NaN, or an unlikely integer.
             others = poison_for(Tensor(pool.dtype, shape))
-        elif named_rows.size:
-            others = np.random.default_rng(0).choice(named_rows.reshape(-1), shape)
+        elif touched_values.size:
+            others = np.random.default_rng(0).choice(touched_values.reshape(-1), shape)
         else:
             others = np.zeros(shape, numpy_dtype(pool.dtype))
-        return self.with_named_rows(others, pool, named_rows)
+        return self.with_touched_values(others, pool, touched_values)
 
     def _renumber(self, indices: Array, page_size: int) -> Array:
         """Return the indices for the kept rows. Padding, which is negative or out of range, stays as it is."""
@@ -129,35 +132,40 @@ class _RowSelection:
 
 
 def _select_rows(variant: Variant, pools: dict[str, Tensor]) -> _RowSelection:
-    """Return a way to make these pools small. Raises `Unsupported` if there is none."""
+    """Choose which rows of these pools to keep. Raises `Unsupported` if the pools cannot be made small."""
     first = next(iter(pools.values()))
     row_count = first.shape[0]
     total_bytes = sum(pool.nbytes for pool in pools.values())
     if total_bytes <= _LARGEST_UNCUT_BYTES:
         return _RowSelection(pools, row_count, np.arange(row_count))
-    named = np.array(sorted({row for pool in pools.values() for row in pool.touched_rows or ()}), np.int64)
+    touched = np.array(sorted({row for pool in pools.values() for row in pool.touched_rows or ()}), np.int64)
     # The neighbours stay, so that a kernel that is off by one row still finds a wrong one.
-    kept = np.unique(np.clip(np.concatenate([named - 1, named, named + 1, [0]]), 0, row_count - 1))
+    kept = np.unique(np.clip(np.concatenate([touched - 1, touched, touched + 1, [0]]), 0, row_count - 1))
+    # If the case does not say which rows the call touches, they have been guessed.
     is_guess = first.rows is not None and first.rows.is_guess
-    if not is_guess and (indices := _find_indices(variant, first, named)):
+    if not is_guess and (indices := _find_indices(variant, first, touched)):
         return _RowSelection(pools, row_count, kept, indices)
     rows_in_use = int(kept[-1]) + 1
-    if total_bytes * rows_in_use // row_count <= _LARGEST_WHOLE_BYTES:
+    if total_bytes * rows_in_use // row_count <= _LARGEST_BYTES_WITHOUT_RENUMBERING:
         return _RowSelection(pools, row_count, np.arange(rows_in_use))
     why = "the case has no values" if is_guess else "no integer argument has the indices of the rows that are kept"
     raise Unsupported(f"{' and '.join(pools)} cannot be made small enough to be changed, since {why}")
 
 
-def _find_indices(variant: Variant, pool: Tensor, named: Array) -> dict[str | IntArgumentPath, int]:
-    """Return the integers that point into a pool, with their page sizes. Return none unless they explain its rows."""
-    # Padding names the first and the last row, so those show nothing.
-    inner_rows = set(named.tolist()) - {0, pool.shape[0] - 1}
+def _find_indices(variant: Variant, pool: Tensor, touched: Array) -> dict[str | IntArgumentPath, int]:
+    """Return the places of the integers that point into a pool, each with its page size.
+
+    The result is empty unless those integers together point to all the touched rows.
+    """
+    # The first and the last row may count as touched only because of padding, so they show nothing.
+    inner_rows = set(touched.tolist()) - {0, pool.shape[0] - 1}
     indices: dict[str | IntArgumentPath, int] = {}
     explained: set[int] = set()
     for places, values in _integer_arguments(variant):
         for page_size in possible_page_sizes(pool):
             rows = {row for row in np.unique(values // page_size).tolist() if 0 < row < pool.shape[0] - 1}
-            # A table may have stale entries that the call ignores, and several tables may share the named rows.
+            # A table may have stale entries that the call ignores, and the touched rows may be spread over several
+            # tables.
             if rows and inner_rows and (rows <= inner_rows or inner_rows <= rows):
                 indices |= dict.fromkeys(places, page_size)
                 explained |= rows
@@ -166,7 +174,7 @@ def _find_indices(variant: Variant, pool: Tensor, named: Array) -> dict[str | In
 
 
 def _integer_arguments(variant: Variant) -> list[tuple[list[str | IntArgumentPath], Array]]:
-    """Return the places and the values of each integer tensor, and of the plain integers in each other argument."""
+    """Return the places and the values of the integers in each argument: in a tensor, or as Python numbers."""
     arguments: list[tuple[list[str | IntArgumentPath], Array]] = [
         ([name], values.astype(np.int64))
         for name, values in variant.values.items()
@@ -182,23 +190,28 @@ def _integer_arguments(variant: Variant) -> list[tuple[list[str | IntArgumentPat
 
 
 def _as_recorded(tensor: Tensor, recorded: Tensor) -> Tensor:
-    """Return an input without its values if the recorded one had none, and its values were therefore generated."""
+    """Return the input, but without its values if those were generated because the recorded case had none."""
     return tensor if recorded.has_values else replace(tensor, values=recorded.values)
 
 
-def _whole_outcome(case: Case, variant: Variant, selections: dict[int, _RowSelection]) -> CallOutcome | None:
-    """Return the case's outcome with its values inline, and with each pool in it as the variant has that pool."""
+def _outcome_with_all_rows(case: Case, variant: Variant, selections: dict[int, _RowSelection]) -> CallOutcome | None:
+    """Return the case's outcome for the cut pools. Its values are held in the outcome itself, and not in files."""
     outcome = case.record.outcome
     if outcome is None:
         return None
-    tensors = {name: _whole_output(case, name, tensor, variant, selections) for name, tensor in outcome.tensors.items()}
-    changed = {name: _whole_output(case, name, tensor, variant, selections) for name, tensor in outcome.changed.items()}
+    tensors = {
+        name: _output_with_all_rows(case, name, tensor, variant, selections) for name, tensor in outcome.tensors.items()
+    }
+    changed = {
+        name: _output_with_all_rows(case, name, tensor, variant, selections) for name, tensor in outcome.changed.items()
+    }
     return replace(outcome, tensors=tensors, changed=changed)
 
 
-def _whole_output(
+def _output_with_all_rows(
     case: Case, name: str, output: Tensor, variant: Variant, selections: dict[int, _RowSelection]
 ) -> Tensor:
+    """Return one output for the cut pools. If it is a pool, or a copy of one, it keeps the same rows as that pool."""
     pools = tensors_with_touched_rows(case.record.tensors)
     sources = [pool_name for pool_name, pool in pools.items() if _may_come_from(output, pool)]
     if not sources:
@@ -208,16 +221,17 @@ def _whole_output(
     whole = replace(
         _without_values(output), shape=(len(selection.kept), *output.shape[1:]), strides=None, stride_unit=None
     )
-    # An input that was changed, or the only pool that a result can come from, has the values of the other rows.
+    # The untouched rows get the values of the same input if the call changed it, or else of the pool that the result is
+    # a copy of.
     source = name if name in pools else _source_of_copy(case, name, output, sources)
     if source is None or not output.has_values:
         return whole
     other_rows = variant.values[source].reshape(whole.shape)
-    return with_inline_values(whole, selection.with_named_rows(other_rows, output, case.read_tensor(name, output)))
+    return with_inline_values(whole, selection.with_touched_values(other_rows, output, case.read_tensor(name, output)))
 
 
 def _may_come_from(output: Tensor, pool: Tensor) -> bool:
-    """Return whether an output is like the pool, and is either known to have its rows, or was not looked at."""
+    """Return whether an output has the pool's dtype and size, and either has the same touched rows or has no values."""
     is_alike = output.dtype == pool.dtype and output.shape[:1] == pool.shape[:1] and output.count == pool.count
     return is_alike and (output.touched_rows == pool.touched_rows or not output.has_values)
 

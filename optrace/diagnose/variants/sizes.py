@@ -1,6 +1,7 @@
 """The places where a call says how large something is: the axes of its tensors, and its integer arguments.
 
-A `Record` is the content of a case file, and a `JsonNode` is one of its arguments, or a part of one, as JSON.
+A `Record` is the content of a case file, which describes one call. A `JsonNode` is one of the call's arguments, or a
+part of one, as JSON.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ from optrace.runtime.tensor_set import BUFFER_SUFFIX
 
 # An integer argument up to this value is more likely a setting, such as an axis or a padding, than a size.
 LARGEST_AXIS_OR_MODE = 4
-# `params` are extra values that are passed only to an implementation that names them.
+# The fields of a record that hold arguments. `params` are optional values, which are passed only to a function that has
+# a parameter of the same name.
 _ARGUMENT_FIELDS = ("args", "kwargs", "params")
 # These keys say what kind of container a node is. They are in the JSON, but not in the call.
 _STRUCTURAL_KEYS = (*SEQUENCE_TAGS, *DICT_TAGS, "fields", "value")
@@ -30,7 +32,7 @@ class TensorAxis(NamedTuple):
 
 
 class IntArgumentPath(NamedTuple):
-    """An integer among a call's plain arguments, known by the keys that lead to it, such as `("args", 2, 0)`."""
+    """An integer among a call's arguments, known by the keys that lead to it in the record, such as `("args", 2)`."""
 
     path: NodePath
 
@@ -91,7 +93,8 @@ def _numbers_in(node: JsonNode, path: NodePath) -> Iterator[tuple[NodePath, floa
 def _has_fixed_ints(node: dict[str, JsonNode]) -> bool:
     """Return whether the node's integers must not change.
 
-    That is so for an enum's member, and for a `TensorSet`, whose integers say where its tensors lie in one buffer.
+    That is so for a member of an enum. It is also so for a `TensorSet`: an argument that packs several tensors into one
+    buffer, and whose integers say where they lie. Its node has a key that is named after `BUFFER_SUFFIX`.
     """
     return "enum" in node or BUFFER_SUFFIX.removeprefix(".") in node
 
@@ -112,8 +115,8 @@ def with_arguments(record: Record, nodes: Mapping[NodePath, JsonNode]) -> Record
 def find_strides_and_counts(record: Record) -> dict[IntArgumentPath, StrideOrCount]:
     """Return the integer arguments that equal a tensor's number of elements, or one of its strides.
 
-    Low-level kernels are passed such numbers, so they must be updated when the tensor changes. A reference ignores
-    them, so it cannot tell when they are out of date.
+    Low-level kernels are passed such numbers, so they must be updated when the tensor changes. The trusted reference
+    that a kernel is compared with usually ignores them, so it cannot show that they are out of date.
     """
     source_by_value: dict[int, StrideOrCount] = {}
     for name, tensor in record.tensors.items():

@@ -1,11 +1,12 @@
 """Finding ties: sets of sizes that have to change together, such as the inner dimensions of a matrix product.
 
-A size is one axis of a tensor, or one integer argument. A variant is a changed copy of a case. `KeptRanges` are the
-ranges of indices along an axis that are kept when it is resized.
+A *size* is the length of one axis of a tensor, or the value of one integer argument. A tie's *length* is the common
+value of its equal sizes. A *variant* is a copy of a case with other sizes. `KeptRanges` are the ranges of positions
+along an axis that are kept when it is resized.
 
-Nothing here knows an op's rules for shapes. A guess at a tie is tested by asking whether the op's reference accepts the
-call with just those sizes changed. It is never asked about a size of 1. A reference would broadcast that where the
-kernel need not, and the kernel would then fail only because of our change.
+Nothing here knows an op's rules for shapes. To test a guess at a tie, the op's trusted reference is run with just those
+sizes changed. A size of 1 is never tried. A reference would broadcast it where the kernel need not, and the kernel
+would then fail only because of our change.
 """
 
 from collections import defaultdict
@@ -27,10 +28,10 @@ IsValid: TypeAlias = Callable[[Variant], bool]  # returns whether the reference 
 
 
 class TiedSizes(NamedTuple):
-    """Equal sizes, the `members`, that change together.
+    """A tie: equal sizes that change together.
 
-    Followers are other sizes that must change too. Each has a rate: the elements that it gains or loses for each
-    element that the members do.
+    `dependent_sizes` are unequal sizes that have to change too. Each has a rate: the number of elements that it gains
+    for each element that the equal sizes gain.
     """
 
     equal_sizes: EqualSizes
@@ -41,7 +42,10 @@ class TiedSizes(NamedTuple):
         return variant.sizes[self.equal_sizes[0]]
 
     def resize(self, variant: Variant, positions: KeptRanges, smallest_dependent: int = 1) -> Variant | None:
-        """Return the variant in which the members have just these positions, or None if the followers cannot follow."""
+        """Return the variant in which the equal sizes keep just these positions, and the dependent sizes follow.
+
+        Return None if a dependent size would not be a whole number, or would be below `smallest_dependent`.
+        """
         sizes = self.sizes_at(count_positions(positions), variant.sizes, smallest_dependent)
         if sizes is None:
             return None
@@ -54,9 +58,9 @@ class TiedSizes(NamedTuple):
     def sizes_at(
         self, length: int, sizes: Mapping[SizeLocation, int], smallest_dependent: int = 1
     ) -> dict[SizeLocation, int] | None:
-        """Return `sizes` with the members at this length, or None if the followers cannot follow."""
-        if len({sizes[member] for member in self.equal_sizes}) > 1:
-            return None  # One of the members has changed with another tie since this one was found.
+        """Return `sizes` with the tie at this length, or None if a dependent size would be too small or not whole."""
+        if len({sizes[size] for size in self.equal_sizes}) > 1:
+            return None  # Since this tie was found, one of its sizes has changed as part of another tie.
         new_sizes = {**sizes, **dict.fromkeys(self.equal_sizes, length)}
         elements_gained = length - sizes[self.equal_sizes[0]]
         for dependent, rate in zip(self.dependent_sizes, self.rates, strict=True):
@@ -82,9 +86,13 @@ def _first_positions(new_size: int, old_size: int) -> KeptRanges:
 
 
 def group_equal_sizes(variant: Variant, among: Iterable[SizeLocation] | None = None) -> list[EqualSizes]:
-    """Return the groups of equal sizes above 1, largest first. Each has an axis that the reference is sure to use."""
+    """Return the groups of equal sizes above 1, largest first. With `among`, only those sizes are grouped.
+
+    A group is left out unless it has an axis that the reference is sure to use.
+    """
     if among is None:
         sizes = variant.sizes.items()
+        # An integer up to `LARGEST_AXIS_OR_MODE` is more likely a setting, such as an axis, than a size.
         among = (size for size, value in sizes if isinstance(size, TensorAxis) or value > LARGEST_AXIS_OR_MODE)
     by_value: dict[int, list[SizeLocation]] = defaultdict(list)
     for size in among:
@@ -118,7 +126,8 @@ def can_change_alone(tie: TiedSizes, variant: Variant, is_valid: IsValid, thorou
 def _sizes_to_try(size: int, thorough: bool) -> list[int]:
     """Return the new sizes with which to test whether a size can change.
 
-    A divisor comes first, since it is the likeliest to remain a multiple of whatever the op requires.
+    A divisor comes first, since it is the likeliest to remain a multiple of whatever the op requires. Without
+    `thorough`, only that one size is returned.
     """
     factor = next((prime for prime in (2, 3, 5, 7) if size % prime == 0 and size > prime), 2)
     sizes = [2 * size if size <= 3 else size // factor]
@@ -130,7 +139,7 @@ def _sizes_to_try(size: int, thorough: bool) -> list[int]:
 
 
 def split_into_ties(equal_sizes: EqualSizes, variant: Variant, is_valid: IsValid) -> list[TiedSizes]:
-    """Separate the sizes that are equal only by chance, as in a product of square matrices."""
+    """Split equal sizes into ties. Some may be equal only by chance, as in a product of square matrices."""
     maybe_ignored = [size for size in equal_sizes if not _has_axis_that_reference_uses([size], variant)]
     is_one_ignored = any(can_change_alone(TiedSizes((size,)), variant, is_valid) for size in maybe_ignored)
     if is_one_ignored and can_change_alone(TiedSizes(equal_sizes), variant, is_valid):
@@ -159,7 +168,7 @@ def _proper_subsets(equal_sizes: EqualSizes, variant: Variant) -> Iterator[Equal
     return (subset for subset in chain(lined_up, all_subsets) if _has_axis_that_reference_uses(subset, variant))
 
 
-def find_ties_with_followers(
+def find_ties_with_dependent_sizes(
     equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant, is_valid: IsValid
 ) -> list[TiedSizes]:
     """Return ties for sizes that can change only if an unequal size changes too.
@@ -178,17 +187,17 @@ def find_ties_with_followers(
 def _guess_dependents(
     equal_sizes: EqualSizes, other_groups: Sequence[EqualSizes], variant: Variant
 ) -> Iterator[TiedSizes]:
-    """Yield possible ties whose members are among `equal_sizes`, and whose followers are other sizes."""
+    """Yield possible ties that have some of `equal_sizes`, and that have other sizes as their dependent sizes."""
     if len(equal_sizes) <= 3:
-        member_guesses = [*_proper_subsets(equal_sizes, variant), equal_sizes]
+        subset_guesses = [*_proper_subsets(equal_sizes, variant), equal_sizes]
     else:
-        member_guesses = [equal_sizes, *((size,) for size in equal_sizes)]
+        subset_guesses = [equal_sizes, *((size,) for size in equal_sizes)]
     dependent_guesses = [group for group in other_groups if group != equal_sizes]
     dependent_guesses += [(size,) for size, value in variant.sizes.items() if value > 1 and size not in equal_sizes]
     for dependent_sizes in dict.fromkeys(dependent_guesses):
-        for members in member_guesses:
-            for rate in _guess_rates(variant.sizes[members[0]], variant.sizes[dependent_sizes[0]]):
-                yield TiedSizes(members, dependent_sizes, (rate,) * len(dependent_sizes))
+        for subset in subset_guesses:
+            for rate in _guess_rates(variant.sizes[subset[0]], variant.sizes[dependent_sizes[0]]):
+                yield TiedSizes(subset, dependent_sizes, (rate,) * len(dependent_sizes))
 
 
 def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> Iterator[TiedSizes]:
@@ -197,19 +206,19 @@ def guess_proportional_ties(groups: Sequence[EqualSizes], variant: Variant) -> I
     An example is the width of an input, of weights that are packed in pairs, and of their scales.
     """
     subsets = chain.from_iterable(combinations(groups, count) for count in range(3, len(groups) + 1))
-    for members, *others in islice(subsets, _MOST_PROPORTIONAL_GUESSES):
+    for first_group, *others in islice(subsets, _MOST_PROPORTIONAL_GUESSES):
         dependent_sizes = tuple(chain.from_iterable(others))
-        rates = (Fraction(variant.sizes[dependent], variant.sizes[members[0]]) for dependent in dependent_sizes)
-        yield TiedSizes(members, dependent_sizes, tuple(rates))
+        rates = (Fraction(variant.sizes[dependent], variant.sizes[first_group[0]]) for dependent in dependent_sizes)
+        yield TiedSizes(first_group, dependent_sizes, tuple(rates))
 
 
-def _guess_rates(member_size: int, dependent_size: int) -> list[Fraction]:
-    """Return guesses at how many elements a follower gains for each element that a member gains.
+def _guess_rates(length: int, dependent_size: int) -> list[Fraction]:
+    """Return guesses at how many elements a dependent size gains for each element that the tie's length gains.
 
-    One size may be a multiple of the other, differ from it by a constant, or be nearly a multiple.
+    One of the two may be a multiple of the other, may differ from it by a constant, or may be nearly a multiple.
     """
     rates = []
-    if dependent_size % member_size == 0 or member_size % dependent_size == 0:
-        rates.append(Fraction(dependent_size, member_size))
-    rates += [Fraction(1), Fraction(max(1, round(dependent_size / member_size)))]
+    if dependent_size % length == 0 or length % dependent_size == 0:
+        rates.append(Fraction(dependent_size, length))
+    rates += [Fraction(1), Fraction(max(1, round(dependent_size / length)))]
     return list(dict.fromkeys(rates))

@@ -1,8 +1,8 @@
 """A variant of a case: the same call with other sizes, layouts or values, held in memory.
 
-A `SizeLocation` says where a size stands: in one axis of a tensor, or in one integer argument.
-A `Record` is the content of a case file. A `Tensor` describes one tensor in it; those with the same `group` share one
-storage.
+A *size* is the length of one axis of a tensor, or the value of one integer argument. A `SizeLocation` names such an
+axis or argument. A `Record` is the content of a case file. A `Tensor` is the description of one tensor in it, and
+tensors with the same `group` share their memory.
 """
 
 import dataclasses
@@ -45,21 +45,22 @@ def count_positions(positions: KeptRanges) -> int:
 class Variant:
     """A call that can be resized, laid out anew or given other values. Each change returns a new variant."""
 
-    source_case: Case  # without its values
-    # New strides and offsets are modelled on these tensors. The current ones would not do, because once an axis has
-    # shrunk to one element, its stride no longer shows its place in memory.
+    source_case: Case  # the case that the variant was made from, without its values
+    # The tensors as they were described before any change of sizes. New strides and offsets are modelled on these. The
+    # current ones would not do, because once an axis has shrunk to one element, its stride no longer shows its place in
+    # memory.
     layouts: dict[str, Tensor]
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, Array]  # of all inputs, except buffers that the call only writes
-    integer_arguments: dict[IntArgumentPath, int]  # the integer arguments that may be sizes of their own
-    # the integer arguments that follow a tensor's count or stride
+    integer_arguments: dict[IntArgumentPath, int]  # all integer arguments but those in the next field
+    # The integer arguments that repeat a tensor's stride or element count, and are updated when that tensor changes.
     stride_and_count_arguments: dict[IntArgumentPath, StrideOrCount]
 
     @classmethod
     def from_case(cls, case: Case, with_outputs: bool) -> Self:
         """Return a variant that equals the case.
 
-        With `with_outputs`, the outputs that the case declares have sizes too, as if they were arguments.
+        With `with_outputs`, the outputs that the case describes can be resized too, as if they were arguments.
         """
         record = map_tensors(case.record, lambda _, tensor: replace(tensor, values=None))
         layouts = dict(record.tensors)
@@ -74,9 +75,8 @@ class Variant:
             for argument, value in int_arguments(record).items()
             if argument not in stride_and_count_arguments
         }
-        return cls(
-            Case(record, case.path, case.id), layouts, shapes, values, integer_arguments, stride_and_count_arguments
-        )
+        source_case = Case(record, case.path, case.id)
+        return cls(source_case, layouts, shapes, values, integer_arguments, stride_and_count_arguments)
 
     @cached_property
     def sizes(self) -> dict[SizeLocation, int]:
@@ -90,8 +90,8 @@ class Variant:
 
     @cached_property
     def immovable_tensors(self) -> set[str]:
-        """The names of the tensors that a `TensorSet` packs into one buffer. They cannot be resized or moved."""
-        # A `TensorSet` is an argument of several tensors in one buffer. The name of that buffer has this suffix.
+        """The names of the tensors that are packed into one buffer, as a single argument. They cannot be resized."""
+        # The name of such a buffer ends in `BUFFER_SUFFIX`. Each group has the tensors that share their memory.
         parts: set[str] = set()
         for group in storage_groups(self.layouts):
             if any(name.endswith(BUFFER_SUFFIX) for name in group):
@@ -118,7 +118,7 @@ class Variant:
         return sum(map(math.prod, self.shapes.values()))
 
     def values_seen_by_kernel(self) -> dict[str, Array]:
-        """Return the values that a kernel will find. Where tensors overlap, only one of them keeps its own."""
+        """Return the values that a kernel will find. Where tensors overlap in memory, one overwrites the others."""
         built = dict(self.values)
         for group in storage_groups({name: self.tensors[name] for name in self.values}):
             if len(group) > 1:
@@ -141,7 +141,10 @@ class Variant:
         return Case(record, self.source_case.path, self.source_case.id, source=MemoryValues(files))
 
     def resize(self, changes: Mapping[SizeLocation, KeptRanges]) -> Self:
-        """Return the variant in which each of these sizes has just the given positions."""
+        """Return the variant in which each of these axes keeps just the given positions, with their values.
+
+        An integer argument among the sizes is set to the number of positions.
+        """
         shapes, values, integer_arguments = dict(self.shapes), dict(self.values), dict(self.integer_arguments)
         for size, positions in changes.items():
             if isinstance(size, IntArgumentPath):
@@ -167,12 +170,12 @@ class Variant:
 
         Any integer tensor with no value above `old_size` is taken for indices. If there is none, this returns `self`.
         """
-        moved = {}
+        renumbered = {}
         for name, values in self.values.items():
             is_integer = DTYPES[self.layouts[name].dtype].kind in ("int", "uint")
             if is_integer and values.size and values.max() <= old_size:
-                moved[name] = _move_indices(values, old_size, kept)
-        return self.with_values(moved) if moved else self
+                renumbered[name] = _renumber_indices(values, old_size, kept)
+        return self.with_values(renumbered) if renumbered else self
 
     def with_values(self, values: dict[str, Array]) -> Self:
         return dataclasses.replace(self, values=self.values | values)
@@ -181,7 +184,7 @@ class Variant:
         return dataclasses.replace(self, layouts=self.layouts | layouts)
 
     def with_record(self, record: Record) -> Self:
-        """Return the variant with this record's plain arguments and settings. Its tensors and integers stay."""
+        """Return the variant with this record's settings, and with its arguments other than tensors and integers."""
         return dataclasses.replace(self, source_case=dataclasses.replace(self.source_case, record=record))
 
 
@@ -191,7 +194,7 @@ def _take_positions(values: Array, dim: int, positions: KeptRanges) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
 
 
-def _move_indices(indices: Array, old_size: int, kept: KeptRanges) -> Array:
+def _renumber_indices(indices: Array, old_size: int, kept: KeptRanges) -> Array:
     """Return the indices, renumbered for an axis that was cut down to `kept`.
 
     They keep their order, so offsets still ascend. Negative ones, such as `ignore_index`, do not change.
@@ -200,9 +203,9 @@ def _move_indices(indices: Array, old_size: int, kept: KeptRanges) -> Array:
     kept_before_each = sum(np.clip(old - part.start, 0, len(part)) for part in kept)
     are_offsets = int(old.max()) == old_size  # Offsets may equal the size itself, whereas indices stay below it.
     largest = count_positions(kept) if are_offsets else count_positions(kept) - 1
-    moved: Array = np.where(old < 0, old, np.minimum(kept_before_each, largest)).astype(indices.dtype)
+    renumbered: Array = np.where(old < 0, old, np.minimum(kept_before_each, largest)).astype(indices.dtype)
     # A scatter may rely on distinct indices. If they began to repeat, it would fail only because of our change.
     were_distinct = np.unique(old).size == old.size
-    if were_distinct and np.unique(moved).size < moved.size:
+    if were_distinct and np.unique(renumbered).size < renumbered.size:
         return indices
-    return moved
+    return renumbered

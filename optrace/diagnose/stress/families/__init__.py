@@ -1,4 +1,5 @@
-"""The families of stress. Each is a module whose `attempts` yields derived calls, the likeliest to fail first.
+"""The *families* of a stress test. Each is one way to derive calls from a recorded one, such as changing its sizes.
 
-An *attempt* is one derived call, or one sequence of calls, on which the kernel is judged.
+Each family is a module with a function `attempts`. That yields the calls, or sequences of calls, to judge the kernel
+on. Those that are likeliest to fail come first.
 """

@@ -1,17 +1,13 @@
-"""The family `ignored`: NaN in the elements that the reference does not read, such as a cache past its length.
+"""The stress test `ignored`: NaN in the elements that the reference does not read, such as a cache past its length.
 
-A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
-variant is a copy of the call with other sizes or values. A *box* is a range of positions along each axis of a tensor.
+The *reference* is the trusted function with which the kernel is compared. Elements count as unread if NaN in them, and
+huge values of both signs, all leave the reference's answer as it was. A *box* is a range of positions along each axis
+of a tensor.
 
-Elements count as unread if NaN in them, and huge values of both signs, all leave the reference's answer as it was.
-A `VariantToTry` is a variant to judge, with words for what is special about it. `call.valid_inputs` sorts the inputs
-into floats, indices and masks, and makes values that the op can accept. `call.runner` runs variants on the reference or
-the kernel.
-
-A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
-try. A None among the attempts stands for work that gave no attempt. `round_robin` takes one attempt from each source,
-round after round. A mask's *choices* are the values that it may hold. A variant's `layouts` describe its tensors, and
-`record.random` says that the op draws random numbers.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. A generator of attempts yields None after a step that gave no attempt, so that other generators
+get a turn. `base` is the variant from which attempts are derived, and on which the kernel passes. `call` is the
+recorded call with what is known about it, such as which inputs are valid.
 """
 
 from collections.abc import Iterator
@@ -37,7 +33,6 @@ _HUGE = 1e30
 
 def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with NaN wherever the reference reads nothing."""
-    # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
     call.raise_if_values_are_fixed()
     has_found_any = False
     for base in _bases(call, generator):
@@ -49,28 +44,28 @@ def attempts(call: StressedCall, generator: Generator) -> Attempts:
 
 
 def _bases(call: StressedCall, generator: Generator) -> Iterator[Variant | None]:
-    """Yield the variants in which to search for unread elements. None stands for one that does not pass."""
+    """Yield the variants in which to search for unread elements. None stands for one on which the kernel fails."""
     yield call.small_variant
     valid_inputs = call.valid_inputs
-    # These decide what is read. `integer_arguments` are the integer arguments.
+    # Indices, masks and integer arguments can decide which elements are read, so they are varied if there are any.
     if valid_inputs.indices or valid_inputs.masks or valid_inputs.recorded_call.integer_arguments:
         if valid_inputs.indices:
-            shuffled = valid_inputs.with_new_indices(call.small_variant, generator, {})
+            shuffled = valid_inputs.with_new_indices(call.small_variant, generator, styles={})
             yield shuffled if shuffled and call.passes(shuffled) else None
-        # `other_passing_variants` are more variants that pass. The first has odd sizes.
+        # The first of these variants has odd sizes.
         yield from islice(call.other_passing_variants(), 1)
 
 
 def _attempts_on(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
-    # `reference_answer` returns the reference's `results` and the inputs that it `changed`, which together are its
-    # `outputs`. It returns None if the reference refuses the call.
+    # The answer has the reference's `results` and its `written_inputs`, which together are its `outputs`. It is None if
+    # the reference refuses the call. The answers of an op that draws random numbers cannot be compared.
     answer = None if base.record.random else call.runner.reference_answer(base)
     if answer is None:
         return iter(())
     # A tensor with a `group` shares its memory with another, so it cannot be changed alone.
     names = [name for name in call.valid_inputs.floats if base.values[name].size and not base.tensors[name].group]
-    with_nan = [name for name in names if DTYPES[base.layouts[name].dtype].bits >= 8][:_MOST_INPUTS]
-    return round_robin(_UnreadSearch(call, base, name, answer).attempts(generator) for name in with_nan)
+    can_hold_nan = [name for name in names if DTYPES[base.layouts[name].dtype].bits >= 8][:_MOST_INPUTS]
+    return round_robin(_UnreadSearch(call, base, name, answer).attempts(generator) for name in can_hold_nan)
 
 
 class _UnreadSearch:
@@ -87,12 +82,11 @@ class _UnreadSearch:
     def attempts(self, generator: Generator) -> Attempts:
         description = f"NaN in the elements of {self._name} that the reference does not read"
         for unread in self._find(generator):
-            # A NaN from the reference usually makes an attempt invalid. This allowance permits it in the inputs.
-            yield (
-                None
-                if unread is None
-                else VariantToTry(self._filled(unread, np.nan), description, where_nan_is_valid="in inputs")
-            )
+            if unread is None:
+                yield None
+            else:
+                # A NaN among the reference's outputs usually makes an attempt invalid. Here one may stay in an input.
+                yield VariantToTry(self._filled(unread, np.nan), description, where_nan_is_valid="in inputs")
 
     def _filled(self, chosen: Array, value: float) -> Variant:
         """Return the variant with this value in the chosen elements."""
@@ -119,10 +113,11 @@ class _UnreadSearch:
             yield unread
 
     def _guesses(self) -> Iterator[Array]:
-        """Yield the whole input, its zeros, and wherever a mask has one value."""
+        """Yield sets of elements that may be unread: the whole input, its zeros, and wherever a mask has one value."""
         shape = self._values.shape
         yield np.ones(shape, bool)
         yield np.asarray(as_double(self._values) == 0)
+        # The choices are the values that a mask may hold.
         for name, choices in self._call.valid_inputs.masks.items():
             mask = self._base.values[name]
             for added_axes in range(len(shape) - mask.ndim + 1):
@@ -145,7 +140,7 @@ class _UnreadSearch:
             return None
         for axis in reversed(range(len(box))):
             whole = [*box[:axis], slice(0, self._values.shape[axis]), *box[axis + 1 :]]
-            if self._leaves_answer(self._flags(whole), np.nan):
+            if self._keeps_answer(self._flags(whole), np.nan):
                 box = whole
         for axis in reversed(range(len(box))):
             box = self._stretched(box, axis, to_end=False)
@@ -165,7 +160,7 @@ class _UnreadSearch:
         too_many = 1 + (self._values.shape[axis] - box[axis].stop if to_end else box[axis].start)
         while too_many - fits > 1:
             middle = (fits + too_many) // 2 if fits else 1
-            if self._leaves_answer(self._flags(stretched_by(middle)), np.nan):
+            if self._keeps_answer(self._flags(stretched_by(middle)), np.nan):
                 fits = middle
             else:
                 too_many = middle
@@ -177,9 +172,9 @@ class _UnreadSearch:
         return flags
 
     def _is_unread(self, chosen: Array) -> bool:
-        return all(self._leaves_answer(chosen, value) for value in (np.nan, self._huge, -self._huge))
+        return all(self._keeps_answer(chosen, value) for value in (np.nan, self._huge, -self._huge))
 
-    def _leaves_answer(self, chosen: Array, value: float) -> bool:
+    def _keeps_answer(self, chosen: Array, value: float) -> bool:
         """Return whether this value in the chosen elements leaves the answer as it was, apart from those elements."""
         variant = self._filled(chosen, value)
         answer = self._call.runner.reference_answer(variant)

@@ -1,14 +1,12 @@
-"""The family `layout`: each input transposed, stepped, sliced, broadcast, misaligned, far apart, or passed twice.
+"""The stress test `layout`: each input transposed, stepped, sliced, broadcast, misaligned, far apart or passed twice.
 
-A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
-variant is a copy of the call with other sizes, layouts or values. A `Tensor` describes one input. Its strides count
-elements. A `VariantToTry` is a variant to judge, with words for what is special about it. `call.valid_inputs` sorts the
-inputs into floats, indices and masks, and makes values that the op can accept. `call.runner` runs variants on the
-reference or the kernel. A variant's `integer_arguments` are its integer arguments that are not derived from a size.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. It has a text that says what is unusual about it. A generator of attempts yields None after a
+step that gave no attempt, so that other generators get a turn. `base` is the variant from which attempts are derived,
+and on which the kernel passes.
 
-A *family* is one kind of change that `optrace stress` tries. `NothingToTry` gives the reason why there is nothing to
-try. A None among the attempts stands for work that gave no attempt. A tensor's `role` is "out" or "inout" if the call
-writes it.
+`call` is the recorded call with what is known about it, such as which inputs are valid. A `Tensor` is the description
+of one input. Its strides count elements, and its offset counts bytes.
 """
 
 from collections.abc import Callable
@@ -60,6 +58,7 @@ def _sliced_rows(shape: tuple[int, ...]) -> _Strides:
 
 
 def _sliced_planes(shape: tuple[int, ...]) -> _Strides:
+    """Return the strides of a slice from a tensor whose second axis is longer."""
     return row_major_strides(tuple(size + 2 if axis == 1 else size for axis, size in enumerate(shape)))
 
 
@@ -83,7 +82,7 @@ def attempts(call: StressedCall, generator: Generator) -> Attempts:
     if not _movable_inputs(call, call.small_variant):
         raise NothingToTry("it has no tensor that can be laid out anew")
     yield from layout_attempts(call, call.small_variant)
-    # These are more variants that pass, at other sizes. None stands for one that does not.
+    # The same layouts are then tried at other sizes. None stands for sizes at which the kernel does not pass anyway.
     for base in call.other_passing_variants():
         yield from layout_attempts(call, base) if base else [None]
 
@@ -96,7 +95,7 @@ def layout_attempts(call: StressedCall, base: Variant) -> Attempts:
         tensor = base.tensors[name]
         description = f"{name} to start {tensor.itemsize} bytes past an aligned address"
         yield VariantToTry(_with_layouts(base, {name: replace(tensor, offset=tensor.itemsize)}), description)
-    # `why_values_are_fixed` is empty, or says why the call's sizes and values cannot be changed.
+    # These two layouts change the values that the kernel finds.
     if not call.why_values_are_fixed:
         yield from _broadcast(call, base, names)
         yield from islice(_passed_twice(call, base, names), _MOST_PAIRS)
@@ -108,7 +107,7 @@ def layout_attempts(call: StressedCall, base: Variant) -> Attempts:
 def _movable_inputs(call: StressedCall, variant: Variant) -> list[str]:
     """Return the inputs that have elements, and that overlap no input which is written."""
     names = []
-    # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
+    # Immovable tensors are packed into one buffer, so they have to stay where they are.
     must_keep_sharing = _written_inputs(call, variant) | variant.immovable_tensors
     # Each group has the tensors that share one block of memory. The role "scratch" marks a workspace.
     for group in storage_groups(variant.record.tensors):
@@ -128,11 +127,11 @@ def _with_layouts(variant: Variant, tensors: dict[str, Tensor]) -> Variant:
         if tensor.group in tensors
     }
     moved = {name: replace(tensor, group=None) for name, tensor in tensors.items()}
-    # These are the values that the kernel would have found. Where tensors overlapped, one had overwritten another.
+    # Where tensors overlapped, one had overwritten another. They keep the values that the kernel would have found.
     return variant.with_values(variant.values_seen_by_kernel()).with_layouts(kept | regrouped | moved)
 
 
-def _restrided(call: StressedCall, base: Variant, name: str, strides: _Strides) -> Tensor | None:
+def _with_strides(call: StressedCall, base: Variant, name: str, strides: _Strides) -> Tensor | None:
     """Return an input with these strides, or None if they are not new, or if the kernel could not learn of them."""
     old = base.tensors[name]
     new = replace(old, strides=strides, offset=0)
@@ -143,10 +142,11 @@ def _restrided(call: StressedCall, base: Variant, name: str, strides: _Strides) 
 
 
 def _learns_of_new_stride(call: StressedCall, base: Variant, name: str, dim: int) -> bool:
-    """Return whether the kernel would be told a new stride: in an argument that follows it, or by the tensor itself."""
-    # `stride_and_count_arguments` are the integer arguments that repeat a tensor's stride or element count.
+    """Return whether the kernel would be told a new stride, either by an argument or by the tensor object itself."""
+    # These integer arguments repeat a tensor's stride or element count, and are updated when the tensor changes.
     passed_dims = {source.dim for source in base.stride_and_count_arguments.values() if source.tensor == name} - {None}
-    if passed_dims or call.valid_inputs.arguments.is_grid_launch:  # A grid launch, as in Triton, gets bare pointers.
+    # A kernel that is launched on a grid, as in Triton, gets pointers, so it knows only the strides that are passed.
+    if passed_dims or call.valid_inputs.arguments.is_grid_launch:
         return dim in passed_dims
     # An argument that the reference ignores, and that equals the stride, would be left with the old value.
     stride = base.tensors[name].element_strides[dim]
@@ -159,7 +159,7 @@ def _with_other_strides(call: StressedCall, base: Variant, names: list[str]) -> 
     for words, strides_for in _LAYOUTS.items():
         changed = {}
         for name in (name for name in names if base.shapes[name]):
-            tensor = _restrided(call, base, name, strides_for(base.shapes[name]))
+            tensor = _with_strides(call, base, name, strides_for(base.shapes[name]))
             if tensor and (name, tensor.strides) not in seen:
                 seen.add((name, tensor.strides))
                 changed[name] = tensor
@@ -170,12 +170,13 @@ def _with_other_strides(call: StressedCall, base: Variant, names: list[str]) -> 
 
 def _written_inputs(call: StressedCall, base: Variant) -> set[str]:
     outcome = base.record.outcome  # how the recorded call ended; `changed` names the inputs that it wrote
+    # The roles "out" and "inout" mark the tensors that are declared as written.
     by_role = {name for name, tensor in base.record.tensors.items() if tensor.role in ("out", "inout")}
     return by_role | call.runner.setup.written_inputs | set(outcome.changed if outcome else ())
 
 
 def _broadcast(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
-    """Yield each float input or mask that is only read with a stride of 0, along its first axis and along its last."""
+    """Yield each read-only float input or mask with a stride of 0, along its first axis and then along its last."""
     valid_inputs = call.valid_inputs
     read_only = [name for name in names if name not in _written_inputs(call, base)]
     for name in (name for name in read_only if name in valid_inputs.floats or name in valid_inputs.masks):
@@ -184,8 +185,9 @@ def _broadcast(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
             strides = list(row_major_strides((*shape[:axis], 1, *shape[axis + 1 :])))
             strides[axis] = 0
             values = np.broadcast_to(np.take(base.values[name], [0], axis), shape)
-            tensor = _restrided(call, base, name, tuple(strides))
-            # `repair` restores what the op may rely on, such as sorted rows. These floats must need no repair.
+            tensor = _with_strides(call, base, name, tuple(strides))
+            # Broadcasting must not break what the op may rely on in floats, such as rows that sum to 1. That is so if
+            # `restore_structure` has nothing to change.
             if tensor and (
                 name in valid_inputs.masks or are_close(valid_inputs.floats[name].restore_structure(values), values)
             ):
@@ -203,12 +205,12 @@ def _far_apart(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
         strides = list(row_major_strides(shape))
         far_stride = (INT32_LIMIT // (shape[axis] - 1) // 64 + 1) * 64 + strides[axis]
         strides[: axis + 1] = [far_stride * stride for stride in row_major_strides(shape[: axis + 1])]
-        if max(strides) < INT32_LIMIT and (tensor := _restrided(call, base, name, tuple(strides))):
+        if max(strides) < INT32_LIMIT and (tensor := _with_strides(call, base, name, tuple(strides))):
             yield VariantToTry(_with_layouts(base, {name: tensor}), f"elements of {name} past an offset of 2^31")
 
 
 def _passed_twice(call: StressedCall, base: Variant, names: list[str]) -> Attempts:
-    """Yield the call with a float input that is only read also passed as another one, which may be written."""
+    """Yield the call with a read-only float input also passed in place of another input, which may be an output."""
     floats, written = call.valid_inputs.floats, _written_inputs(call, base)
     read_only = [name for name in names if name in floats and name not in written]
     outputs = [name for name in names if name in written]
@@ -216,10 +218,10 @@ def _passed_twice(call: StressedCall, base: Variant, names: list[str]) -> Attemp
         one, other = base.tensors[first], base.tensors[second]
         if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
             continue
-        if one.has_other_strides_than(other) and not _restrided(call, base, second, one.element_strides):
+        if one.has_other_strides_than(other) and not _with_strides(call, base, second, one.element_strides):
             continue
         values = base.values[first]
-        # `make_valid` changes values into ones that the op can accept in that input. These must need no change.
+        # The first input's values must be valid for the second input too, so `make_valid` must have nothing to change.
         if second in floats and not are_close(floats[second].make_valid(values), values):
             continue
         apart = _with_layouts(base, {first: one, second: other})

@@ -1,18 +1,14 @@
-"""Other values for a call's plain numbers and flags. They belong to the family `values`.
+"""Stress-testing a kernel with other values for the numbers and flags among a call's arguments.
 
-A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
-variant is a copy of the call with other sizes or values. A `NodePath` says where an argument stands in the case.
+A new value is tried only if the op's trusted reference gives it a result that no earlier value gave. A reference that
+falls through to its last branch for an unknown mode has not shown that the mode exists. `reference_answer` returns None
+if the reference refuses a call. `valid_reference_answer` returns the reference's answer only if that is finite and has
+the recorded dtypes and ranks.
 
-A new value is tried only if it gives the reference a result that no earlier value gave. A reference that falls through
-to its last branch for an unknown mode has not shown that the mode exists.
-A `VariantToTry` is a variant to judge, with words for what is special about it. `call.valid_inputs` sorts the inputs
-into floats, indices and masks, and makes values that the op can accept. `call.runner` runs variants on the reference or
-the kernel. `valid_reference_answer` returns the reference's answer only if it is finite, and has the recorded dtypes
-and ranks.
-
-A *family* is one kind of change that `optrace stress` tries. `reference_answer` returns the reference's answer, or None
-if it refuses the call. An `IntArgumentPath` names an integer argument by its path. A variant's `record` is the content
-of its case, and `record.random` says that the op draws random numbers.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. `base` is the variant from which the attempts are derived, and its `record` is the content of
+its case file. A `NodePath` or an `IntArgumentPath` says where an argument stands in that record. `call` is the recorded
+call with what is known about it, such as which inputs are valid.
 """
 
 import math
@@ -36,26 +32,27 @@ from optrace.diagnose.variants.sizes import (
 from optrace.diagnose.variants.variant import Variant
 
 _MOST_ARGUMENTS = 12
-_FAR_VALUES = (-3e4, 3e4, -1e30, 1e30)  # Twice the first two still fits in float16.
-_LARGEST_EPSILON = 1e-3  # A float below this is taken for an epsilon, which shows only if it is far larger.
+_FAR_VALUES = (-3e4, 3e4, -1e30, 1e30)  # Even when doubled, the first two still fit in float16.
+_LARGEST_EPSILON = 1e-3  # A float below this is taken for an epsilon, whose effect shows only if it is made far larger.
 
 
 def scalar_attempts(call: StressedCall, generator: Generator) -> Attempts:
-    """Yield the call with other values for one plain argument at a time."""
+    """Yield the call with other values for one number or flag at a time."""
     arguments = _changeable_arguments(call)
     base = call.valid_inputs.with_fresh_floats(call.small_variant, generator) if arguments else call.small_variant
     answer = call.runner.valid_reference_answer(base) if arguments else None
     if answer is None:
         base, answer = call.small_variant, call.runner.reference_answer(call.small_variant)
     for path, value in arguments.items():
+        # The answers of an op that draws random numbers cannot be compared.
         if answer is not None and not base.record.random:
             yield from _attempts_for(call, base, answer, path, value)
 
 
 def _changeable_arguments(call: StressedCall) -> dict[NodePath, float]:
     valid_inputs, base = call.valid_inputs, call.small_variant
-    # These integers follow from the tensors, or the reference ignores them, so they cannot be changed alone. An
-    # argument under "params" counts only if both the kernel and the reference take it.
+    # These integers follow from the tensors, or the reference ignores them, so they cannot be changed alone. "params"
+    # are optional values in a case, which are passed only to a function that has a parameter of that name.
     fixed = {
         *valid_inputs.sizes_in_dimensions,
         *valid_inputs.arguments.computed_arguments,
@@ -66,12 +63,13 @@ def _changeable_arguments(call: StressedCall) -> dict[NodePath, float]:
         path: value
         for path, value in number_arguments(base.record).items()
         if IntArgumentPath(path) not in fixed
-        and (path[0] != "params" or path[1] in call.runner.setup.params_taken_by_both)
+        and (path[0] != "params" or path[1] in call.runner.setup.params_taken_by_kernel_and_reference)
     }
     return dict(list(arguments.items())[:_MOST_ARGUMENTS])
 
 
 def _attempts_for(call: StressedCall, base: Variant, usual: ReferenceAnswer, path: NodePath, value: float) -> Attempts:
+    """Yield the attempts for one argument. In `base` it has `value`, and the reference's answer is `usual`."""
     name = name_of_argument(base.record, path)
     answers = [usual]
     for other in _other_values(call, base, path, value):
@@ -93,8 +91,6 @@ def _attempts_for(call: StressedCall, base: Variant, usual: ReferenceAnswer, pat
 
 
 def _with_argument(base: Variant, path: NodePath, value: float) -> Variant:
-    # `integer_arguments` are a variant's integer arguments, except those that only repeat a tensor's stride or element
-    # count.
     if IntArgumentPath(path) in base.integer_arguments:
         return base.with_sizes({IntArgumentPath(path): int(value)})
     # JSON has no NaN or infinity, so a case spells those as `{"float": "nan"}`.
@@ -113,30 +109,30 @@ def _other_values(call: StressedCall, base: Variant, path: NodePath, value: floa
 
 
 def _keeps_order(base: Variant, path: NodePath, new: float) -> bool:
-    """Return whether a float stays below a larger one after it, and above a smaller one before it, as limits must."""
+    """Return whether a new value keeps the neighbouring float arguments in ascending order, as `min` and `max` need."""
     floats = {argument: value for argument, value in number_arguments(base.record).items() if isinstance(value, float)}
     changed = floats | {path: new}
     return all(changed[low] < changed[high] for low, high in pairwise(floats) if floats[low] < floats[high])
 
 
 def _other_floats(value: float) -> list[float]:
-    """Return other floats of the same sign. One that is below 1 in size may be a probability, and stays within 1."""
-    size = abs(value)
-    if 0 < size < _LARGEST_EPSILON:
-        sizes = [0.05, 0.0]
-    elif size < 1:
-        sizes = [0.37, 0.9, 1.0, 0.0, 0.7 * size]
+    """Return other floats of the same sign. A value between -1 and 1 may be a probability, and stays in that range."""
+    magnitude = abs(value)
+    if 0 < magnitude < _LARGEST_EPSILON:
+        magnitudes = [0.05, 0.0]
+    elif magnitude < 1:
+        magnitudes = [0.37, 0.9, 1.0, 0.0, 0.7 * magnitude]
     else:
-        sizes = [0.37 * size, 2.5 * size, 1.0, 0.0]
-    return [math.copysign(new, value) if new else 0.0 for new in sizes if new != size]
+        magnitudes = [0.37 * magnitude, 2.5 * magnitude, 1.0, 0.0]
+    return [math.copysign(new, value) if new else 0.0 for new in magnitudes if new != magnitude]
 
 
 def _other_integers(call: StressedCall, base: Variant, argument: IntArgumentPath, value: int) -> list[int]:
-    """Return other integers, the nearest ones first. Only a negative one, which may be an axis, gives negative ones."""
-    # `LARGEST_AXIS_OR_MODE` is the largest integer that is more likely a setting, such as an axis, than a size.
+    """Return other integers, the nearest first. They are negative only if the value is, as an axis may be."""
+    # An integer up to `LARGEST_AXIS_OR_MODE` is more likely a setting, such as an axis, than a length.
     if value < 0:
         return [other for other in (value - 1, value + 1, 0) if other <= 0] if value >= -LARGEST_AXIS_OR_MODE else []
-    # This is the largest value that the tensors' sizes allow, or None if no size bounds the argument.
+    # This is the largest value that the tensors' shapes allow, or None if they set no limit.
     largest = call.valid_inputs.arguments.largest_valid_value(argument, base)
     if largest is None:
         largest = max(2 * value + 1, LARGEST_AXIS_OR_MODE)
@@ -158,13 +154,13 @@ def _with_axis_from_other_end(
 
 
 def _with_nan(call: StressedCall, base: Variant, path: NodePath) -> Attempts:
-    """Yield the call with NaN for a float, if that makes the reference's whole result NaN.
+    """Yield the call with NaN for a float argument, if that makes the reference's whole result NaN.
 
-    A bound is left out. A kernel may compare with it, or take a maximum, and those rightly treat NaN differently.
+    A bound, such as the `min` of `clamp`, is left out. A kernel may compare with a bound, or take a maximum with it.
+    Both ways are right, and they treat NaN differently.
     """
     variant = _with_argument(base, path, math.nan)
     answer = call.runner.reference_answer(variant)
-    # `with_nan` has the names of the outputs that hold a NaN.
     if answer is None or not answer.outputs or answer.form.outputs_with_nan != answer.outputs.keys():
         return
     if all(np.isnan(array).all() for array in answer.outputs.values()) and not _is_bound(call, base, path):
@@ -173,7 +169,7 @@ def _with_nan(call: StressedCall, base: Variant, path: NodePath) -> Attempts:
 
 
 def _is_bound(call: StressedCall, base: Variant, path: NodePath) -> bool:
-    """Return whether a float is a bound, as those of `clamp` are: once it is far enough out, it changes nothing."""
+    """Return whether a float is a bound, like those of `clamp`: beyond some value, moving it changes nothing."""
     for far in _FAR_VALUES:
         answer = call.runner.valid_reference_answer(_with_argument(base, path, far))
         further = call.runner.reference_answer(_with_argument(base, path, 2 * far)) if answer else None

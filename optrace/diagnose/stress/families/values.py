@@ -1,14 +1,13 @@
-"""The family `values`: fresh, small, offset and large floats, other masks and indices, and other scalar arguments.
+"""The stress test `values`: small, offset and large floats, other masks and indices, and other scalar arguments.
 
-A `StressedCall` is a recorded call with what is known about it, and its `base` is a small version of that call. A
-variant is a copy of the call with other sizes or values. Its *habits* are what the op may rely on in its inputs, such
-as a sign. A *mask* is an input with two values that switch things on and off. A `VariantToTry` is a variant to judge,
-with words for what is special about it. `call.runner` runs variants on the reference or the kernel.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. It has a text that says what is unusual about it. A generator of attempts yields None after a
+step that gave no attempt, so that other generators get a turn. `base` is the variant from which attempts are derived,
+and on which the kernel passes.
 
-A *family* is one kind of change that `optrace stress` tries. A None among the attempts stands for work that gave no
-attempt. `round_robin` takes one attempt from each source, round after round. `valid_inputs.floats`,
-`valid_inputs.indices` and `valid_inputs.masks` have the inputs of each sort, by name. An `IndexStyle` is a way to draw
-new indices. A variant's `layouts` describe its tensors.
+`call` is the recorded call with what is known about it, such as which inputs are valid. `call.valid_inputs` has the
+`floats`, the `indices` and the `masks` among the inputs, by name. A *mask* is an input with two values that switch
+things on and off. *Fresh* floats are random ones of the recorded magnitude.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -30,16 +29,19 @@ from optrace.model.elements import Array
 
 _MOST_INPUTS = 8
 _LARGEST_INT64 = 2**63 - 1
-_SMALLEST_SIZE_IN_FLOAT16 = 0.01  # The squares of smaller values are subnormal, and a correct kernel may round them.
-_LARGE_INTEGER_BITS = {4: 25, 8: 33}  # by an integer's bytes: just too many for a float32, or for an int32
+_SMALLEST_MAGNITUDE_IN_FLOAT16 = (
+    0.01  # The squares of smaller values are subnormal, and a correct kernel may round them.
+)
+# For integers of 4 and of 8 bytes: the bits of a value that is just too large for a float32, or for an int32.
+_LARGE_INTEGER_BITS = {4: 25, 8: 33}
 
 
 class FloatPattern(NamedTuple):
-    """A way to make unusual floats from standard normal ones, and the size of the recorded values."""
+    """A way to make unusual floats. `make` takes standard normal values, and the magnitude of the recorded ones."""
 
-    words: str  # with `{}` for the names of the inputs
+    words: str  # the text for the report, with `{}` in place of the names of the inputs
     make: Callable[[Array, float], Array]
-    suits_all_at_once: bool = True  # Otherwise a product of two such inputs would be far too large.
+    suits_all_at_once: bool = True  # It is false if a product of two such inputs would be far too large.
     is_small: bool = False
 
 
@@ -64,33 +66,34 @@ def _with_zero_rows(normal: Array) -> Array:
     return values.reshape(normal.shape)
 
 
-FRESH_VALUES = FloatPattern("fresh values in {}", lambda normal, size: size * normal)
-LARGER_VALUES = FloatPattern("values of about 10 in {}", lambda normal, size: 10 * normal)
-LARGE_VALUES = FloatPattern("values of about 100 in {}", lambda normal, size: 100 * normal)
+FRESH_VALUES = FloatPattern("fresh values in {}", lambda normal, magnitude: magnitude * normal)
+LARGER_VALUES = FloatPattern("values of about 10 in {}", lambda normal, _: 10 * normal)
+LARGE_VALUES = FloatPattern("values of about 100 in {}", lambda normal, _: 100 * normal)
 _PATTERNS = (
     FRESH_VALUES,
     LARGE_VALUES,
-    FloatPattern("values near 1,000 in {}", lambda normal, size: 1000 + normal, suits_all_at_once=False),
-    FloatPattern("values of about 0.001 in {}", lambda normal, size: 1e-3 * normal, is_small=True),
-    FloatPattern("only negative values in {}", lambda normal, size: -size * (np.abs(normal) + 0.1)),
-    FloatPattern("rows of zeros in {}", lambda normal, size: size * _with_zero_rows(normal)),
-    FloatPattern("only positive values in {}", lambda normal, size: size * (np.abs(normal) + 0.1)),
-    FloatPattern("values near -200 in {}", lambda normal, size: normal - 200, suits_all_at_once=False),
+    FloatPattern("values near 1,000 in {}", lambda normal, _: 1000 + normal, suits_all_at_once=False),
+    FloatPattern("values of about 0.001 in {}", lambda normal, _: 1e-3 * normal, is_small=True),
+    FloatPattern("only negative values in {}", lambda normal, magnitude: -magnitude * (np.abs(normal) + 0.1)),
+    FloatPattern("rows of zeros in {}", lambda normal, magnitude: magnitude * _with_zero_rows(normal)),
+    FloatPattern("only positive values in {}", lambda normal, magnitude: magnitude * (np.abs(normal) + 0.1)),
+    FloatPattern("values near -200 in {}", lambda normal, _: normal - 200, suits_all_at_once=False),
     LARGER_VALUES,
-    FloatPattern("many equal values in {}", lambda normal, size: size * np.round(normal)),
-    FloatPattern("values of about 0.00001 in {}", lambda normal, size: 1e-5 * normal, is_small=True),
-    FloatPattern("values of about 10,000 in {}", lambda normal, size: 1e4 * normal, suits_all_at_once=False),
-    FloatPattern("values that rise along the rows of {}", lambda normal, size: normal + 100 * _ramp(normal, -1)),
-    FloatPattern("values that fall along the rows of {}", lambda normal, size: normal - 100 * _ramp(normal, -1)),
-    FloatPattern("rows of very different sizes in {}", lambda normal, size: normal * 100 ** _ramp(normal, 0)),
-    FloatPattern("an outlier at the end of {}", lambda normal, size: size * _with_outlier(normal, -1)),
-    FloatPattern("an outlier at the start of {}", lambda normal, size: size * _with_outlier(normal, 0)),
-    FloatPattern("values near -30,000 in {}", lambda normal, size: 30 * normal - 3e4, suits_all_at_once=False),
-    FloatPattern("values near 30 in {}", lambda normal, size: normal + 30),
-    FloatPattern("values of about 1 in {}", lambda normal, size: normal),
-    FloatPattern("only zeros in {}", lambda normal, size: 0 * normal),
+    FloatPattern("many equal values in {}", lambda normal, magnitude: magnitude * np.round(normal)),
+    FloatPattern("values of about 0.00001 in {}", lambda normal, _: 1e-5 * normal, is_small=True),
+    FloatPattern("values of about 10,000 in {}", lambda normal, _: 1e4 * normal, suits_all_at_once=False),
+    FloatPattern("values that rise along the rows of {}", lambda normal, _: normal + 100 * _ramp(normal, -1)),
+    FloatPattern("values that fall along the rows of {}", lambda normal, _: normal - 100 * _ramp(normal, -1)),
+    FloatPattern("rows of very different sizes in {}", lambda normal, _: normal * 100 ** _ramp(normal, 0)),
+    FloatPattern("an outlier at the end of {}", lambda normal, magnitude: magnitude * _with_outlier(normal, -1)),
+    FloatPattern("an outlier at the start of {}", lambda normal, magnitude: magnitude * _with_outlier(normal, 0)),
+    FloatPattern("values near -30,000 in {}", lambda normal, _: 30 * normal - 3e4, suits_all_at_once=False),
+    FloatPattern("values near 30 in {}", lambda normal, _: normal + 30),
+    FloatPattern("values of about 1 in {}", lambda normal, _: normal),
+    FloatPattern("only zeros in {}", lambda normal, _: 0 * normal),
 )
 
+# The ways to draw new indices, each with its text for the report.
 _INDEX_WORDS: dict[IndexStyle, str] = {
     "repeated": "repeated integers in {}",
     "both ends": "the lowest and the highest integers in {}",
@@ -104,17 +107,17 @@ _INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "even", "eve
 
 def attempts(call: StressedCall, generator: Generator) -> Attempts:
     """Yield the call with other values."""
-    # This raises `NothingToTry` if the kernel can be judged only on the recorded values.
     call.raise_if_values_are_fixed()
     with_fresh_floats = call.valid_inputs.with_fresh_floats(call.small_variant, np.random.default_rng(0))
     more = (scalar_attempts(call, generator), wraparound_attempts(call, with_fresh_floats))
     yield from _attempts_on(call, call.small_variant, generator, *more)
-    # These are more variants that pass, at other sizes. None stands for one that does not.
+    # The same values are then tried at other sizes. None stands for sizes at which the kernel does not pass anyway.
     for base in call.other_passing_variants():
         yield from _attempts_on(call, base, generator) if base else [None]
 
 
 def _attempts_on(call: StressedCall, base: Variant, generator: Generator, *more: Attempts) -> Attempts:
+    """Return the attempts with other values in one variant, taken in turn with the attempts of `more` sources."""
     # Zeros among the floats would hide which indices and masks the kernel follows.
     fresh = call.valid_inputs.with_fresh_floats(base, generator)
     sources = [
@@ -133,13 +136,13 @@ def float_attempts(
     """Yield the variant with each pattern in each float input, and in all of them at once."""
     names = [name for name in call.valid_inputs.floats if base.values[name].size]
     for pattern in patterns:
-        # If the results are integers, such as bins, a tiny value may be lost in a sum, and so land in either bin.
-        # `typical_result_magnitude` is the typical size of the reference's float results, and 0 if it has none.
+        # `typical_result_magnitude` is 0 if the reference has no float results. Small values are then left out. With
+        # integer results such as bins, rounding could rightly move a tiny value into either bin.
         if pattern.is_small and not call.runner.setup.typical_result_magnitude:
             continue
         for chosen in (chosen for chosen in _each_and_all(names) if len(chosen) == 1 or pattern.suits_all_at_once):
             values = {name: _draw_floats(call, base, name, pattern, generator) for name in chosen}
-            # An input's `size` is the typical magnitude of its recorded values.
+            # If the inputs are smaller than usual, the typical result is taken to be smaller by the same factor.
             shrinkage = min(
                 root_mean_square(values[name]) / call.valid_inputs.floats[name].typical_magnitude for name in chosen
             )
@@ -156,14 +159,14 @@ def _draw_floats(call: StressedCall, base: Variant, name: str, pattern: FloatPat
     floats = call.valid_inputs.floats[name]
     normal = floats.draw_normal(base.shapes[name], generator)
     if pattern.is_small and DTYPES[base.layouts[name].dtype].smallest_normal >= DTYPES["float16"].smallest_normal:
-        # `make_valid` changes values so that they keep the input's habits.
-        return floats.make_valid(_SMALLEST_SIZE_IN_FLOAT16 * normal)
+        # `make_valid` changes values so that they keep what the op may rely on, such as their sign.
+        return floats.make_valid(_SMALLEST_MAGNITUDE_IN_FLOAT16 * normal)
     return floats.make_valid(pattern.make(normal, floats.typical_magnitude))
 
 
 def index_attempts(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
     """Yield the variant with its indices, lengths and offsets drawn in each style."""
-    valid_inputs = call.valid_inputs  # Its `unchangeable_inputs` inputs must keep their values.
+    valid_inputs = call.valid_inputs
     for style in _INDEX_STYLES:
         names = [
             name
@@ -176,13 +179,13 @@ def index_attempts(call: StressedCall, base: Variant, generator: Generator) -> A
 
 
 def _suits(style: IndexStyle, indices: ValidIndices) -> bool:
-    # `segmented_sizes` are the sizes that offsets end at, or that counts add up to. A `padding_index` is an index that
-    # means none.
+    """Return whether this way of drawing gives valid and new values for an input of indices."""
     if indices.is_permutation:  # It has the same integers in every style.
         return style == "even"
     if style == "repeated":
-        # `is_distinct` says that the recorded indices all differ, and `may_repeat` that the op takes equal ones too.
+        # An input with `segmented_sizes` has offsets or counts. For those, repeats only give empty segments.
         return indices.may_repeat or bool(indices.segmented_sizes) or not indices.was_recorded_distinct
+    # `padding_index` is negative if the op has an index that stands for "no element".
     return style != "padding" or indices.padding_index < 0
 
 
@@ -193,13 +196,13 @@ def _each_and_all(names: list[str]) -> list[list[str]]:
 
 
 def _mask_attempts(call: StressedCall, base: Variant, generator: Generator) -> Attempts:
-    """Yield other patterns in each mask, and in each float input that had masked values such as -inf."""
+    """Yield other patterns in each mask, and in each float input that hides elements with a value like -inf."""
     for name, choices in call.valid_inputs.masks.items():  # The choices are the values that the mask may hold.
         for words, is_first_choice in _mask_patterns(base.shapes[name], generator):
             for first, second in ((choices[0], choices[-1]), (choices[-1], choices[0])):
                 values = np.where(is_first_choice, first, second).astype(base.values[name].dtype)
                 yield VariantToTry(base.with_values({name: values}), f"{first} in {words} of {name}")
-    for name, floats in call.valid_inputs.floats.items():  # `mask_value` is such a value, if the input had one.
+    for name, floats in call.valid_inputs.floats.items():  # `mask_value` is that value, or None if there is none.
         patterns = _mask_patterns(base.shapes[name], generator) if floats.mask_value else ()
         for words, is_masked in patterns:
             values = floats.make_valid(np.where(is_masked, floats.mask_value or 0, as_double(base.values[name])))
@@ -207,7 +210,7 @@ def _mask_attempts(call: StressedCall, base: Variant, generator: Generator) -> A
 
 
 def _mask_patterns(shape: tuple[int, ...], generator: Generator) -> Iterator[tuple[str, Array]]:
-    """Yield where a mask takes one of its values, with words for that."""
+    """Yield patterns for a mask: words for each, and flags that say where the mask takes one of its two values."""
     everywhere = np.ones(shape, bool)
     yield "random places", generator.random(shape) < 0.5
     yield "the first three quarters of each row", everywhere & (_ramp(everywhere, -1) < 0.5)
@@ -230,15 +233,18 @@ def _integer_attempts(call: StressedCall, base: Variant, generator: Generator) -
 
 
 def _widest_range(valid_inputs: ValidInputs, name: str) -> tuple[int, int]:
-    """Return the lowest and the highest integer to try. Values that fill a number of bits exactly stay within those."""
+    """Return the lowest and the highest integer to try in an input.
+
+    If the recorded values fill a number of bits exactly, as 0 to 15 does, the new ones stay within that range.
+    """
     recorded, dtype = valid_inputs.recorded_call.values[name], DTYPES[valid_inputs.recorded_call.layouts[name].dtype]
     low, high = (min(int(end), _LARGEST_INT64) for end in (recorded.min(), recorded.max()))
     fills_its_bits = high > 0 and (high + 1).bit_count() == 1 and low in (0, -high, -high - 1)
     value_bits = _LARGE_INTEGER_BITS.get(dtype.size, dtype.bits - 1 if dtype.kind == "int" else dtype.bits)
-    # Plain numbers are integers that the op only computes with, so they may take any sign and size.
-    is_plain = name in valid_inputs.arithmetic_integers
-    may_be_counts = low >= 0 and dtype.size >= 4 and not is_plain
+    # Arithmetic integers are ones that the op only computes with, so they may take any sign and size.
+    is_arithmetic = name in valid_inputs.arithmetic_integers
+    may_be_counts = low >= 0 and dtype.size >= 4 and not is_arithmetic
     if fills_its_bits or may_be_counts or high >= 2**value_bits:
         return low, high
-    may_be_negative = low < 0 or (is_plain and dtype.kind == "int")
+    may_be_negative = low < 0 or (is_arithmetic and dtype.kind == "int")
     return (-(2**value_bits) if may_be_negative else 0), 2**value_bits - 1

@@ -1,7 +1,13 @@
 """Calls whose positions lie past the end of an axis, for an op that wraps them around, as a ring buffer or `roll` does.
 
-Other derived calls keep each integer within the sizes that it fitted in. Here an integer leaves them, but only if the
-reference shows that it wraps: adding the axis's length changes nothing, although adding 1 does.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
+to judge the kernel on. A generator of attempts yields None after a step that gave no attempt, so that other generators
+get a turn.
+
+Other attempts keep each integer within the sizes that it fitted in. Here an integer goes beyond them, but only if the
+op's trusted reference shows that it wraps around: adding the axis's length changes nothing, although adding 1 more
+does. One *turn* adds that length once. `call` is the recorded call with what is known about it, such as which inputs
+are valid.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +26,7 @@ _TURNS = (1, 5)  # A kernel that subtracts the length once is right after one tu
 
 
 def wraparound_attempts(call: StressedCall, variant: Variant) -> Attempts:
-    """Yield the variant with each input of positions, and each integer argument, moved on by whole turns."""
+    """Yield the variant with whole turns added to each input of positions, and to each integer argument."""
     # A reference that has crashed does not check its arguments, and must not get a position that is out of range.
     if variant.record.random or call.runner.has_reference_crashed:
         return
@@ -30,18 +36,24 @@ def wraparound_attempts(call: StressedCall, variant: Variant) -> Attempts:
             if _wraps_around(call, moved_by, length):
                 for turns in _TURNS:
                     description = f"{name} past {length - 1:,}, where the reference wraps around"
+                    # A failure is not tried again at smaller sizes, since a turn would have another length there.
                     yield VariantToTry(moved_by(turns * length), description, can_shrink=False)
                 break
         yield None
 
 
 def _positions_in(call: StressedCall, variant: Variant) -> Iterator[tuple[str, int, Callable[[int], Variant]]]:
-    """Yield each integer input's name and highest value, and a function that gives the variant with a number added."""
+    """Yield the name and the highest value of each integer input or argument that may hold positions.
+
+    With them comes a function that takes a number, and returns the variant with that number added to the positions.
+    """
     valid_inputs = call.valid_inputs
     for name, indices in valid_inputs.indices.items():
-        # The reference has refused an index past a confirmed bound.
+        # If a bound is confirmed, the reference has refused an index past it. An input with `segmented_sizes` has
+        # offsets or counts.
         if not (indices.is_bound_confirmed or indices.segmented_sizes) and variant.values[name].size:
             yield name, int(variant.values[name].max()), partial(_with_moved_indices, variant, name)
+    # These arguments are sizes, or follow from the rest of the call, so they cannot change alone.
     fixed = {*valid_inputs.sizes_in_dimensions, *valid_inputs.arguments.computed_arguments}
     for argument, value in variant.integer_arguments.items():
         if value >= 0 and argument not in fixed and argument not in call.ints_ignored_by_reference:
@@ -59,7 +71,8 @@ def _with_moved_argument(variant: Variant, argument: IntArgumentPath, distance: 
 
 
 def _wraps_around(call: StressedCall, moved_by: Callable[[int], Variant], length: int) -> bool:
-    """Return whether the reference gives the same answer after whole turns of this length, and another in between."""
+    """Return whether the reference's answer is the same after whole turns of this length, and different in between."""
+    # The answer is None if the reference refuses the call, or gives a result that is not finite or has another form.
     usual = call.runner.valid_reference_answer(moved_by(0))
     if usual is None:
         return False

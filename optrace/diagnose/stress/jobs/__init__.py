@@ -1,1 +1,1 @@
-"""The jobs that ask the reference or judge a call, and the runners that give those jobs a process."""
+"""The *jobs* of a stress test, which each run a kernel or its reference on one case, and the code that runs jobs."""

@@ -1,9 +1,9 @@
 """The jobs that find out about a call without judging it: what its reference returns, and how its kernel is called.
 
-A job is a function `job(executor, case)`, whose executor has imported the user's modules. An `ObservedCall` holds all
-that one call returned or changed. A `Record` is the content of a case file. A `StageMonitor` is told each stage of the
-work, so that the parent process can stop a call that hangs. A `Trial` is a case with its kernel and its reference. A
-record's `outcome` says what the call returned and changed.
+A *job* is a function `job(executor, case)`, whose executor has imported the user's modules. The *reference* is the
+trusted function with which the kernel is compared. A `Trial` holds one case with its kernel and its reference. A
+`Record` is the content of a case file, and its `outcome` says what the call returned and changed. A *path*, such as
+`result[0]`, names one tensor in a result.
 """
 
 from typing import NamedTuple
@@ -30,10 +30,12 @@ class ResultForm(NamedTuple):
     """What a reference's answer is like, apart from its sizes and its finite values."""
 
     dtypes_and_ranks: tuple[tuple[str, str, int], ...]  # the path, the dtype and the rank of each tensor in the result
-    resized_inputs: frozenset[str]  # PyTorch resizes an `out=` of the wrong shape, and that counts as refusing it.
+    resized_inputs: frozenset[str]  # the inputs whose shape changed, as PyTorch does to an `out=` of the wrong shape
     outputs_with_nan: frozenset[str]  # the results, and the inputs that were written, that hold a NaN
     outputs_with_infinity: frozenset[str]
-    has_undefined_integers: bool  # NumPy divided by zero or met a NaN on its way to an integer, which cannot show that.
+    # NumPy divided by zero or met a NaN, and an output has integers. Those cannot hold a NaN, so they may be
+    # meaningless.
+    has_undefined_integers: bool
 
 
 class ReferenceAnswer(NamedTuple):
@@ -61,15 +63,16 @@ class ReferenceAnswer(NamedTuple):
 
 
 class CallSetup(NamedTuple):
-    """How a case is run."""
+    """Facts about a case, its kernel and its reference, which decide how other calls may be derived from the case."""
 
-    record: Record  # with what its framework knows of the op, such as how to generate valid inputs
-    reference_result_form: ResultForm | None  # of the reference's answer; None if there is no reference
-    written_inputs: frozenset[str]  # by the reference, or by the kernel as its `clobbers=` allows
+    record: Record  # completed with what the framework knows of the op, such as how to generate valid inputs
+    reference_result_form: ResultForm | None  # None if there is no reference
+    written_inputs: frozenset[str]  # the inputs that the reference writes, or that the kernel may overwrite
     typical_result_magnitude: float  # the root mean square of the reference's smallest float output
-    needs_output_buffers: bool
-    params_taken_by_both: frozenset[str]  # those of the case's params that both the kernel and the reference take
-    framework_has_strides: bool  # The kernel's framework has strides and addresses. JAX has neither.
+    needs_output_buffers: bool  # The caller has to pass buffers for the outputs.
+    # A case's `params` are optional values, which are passed only to a function that has a parameter of the same name.
+    params_taken_by_kernel_and_reference: frozenset[str]
+    framework_has_strides: bool  # The kernel's tensors have strides and addresses. JAX arrays have neither.
     is_on_cpu: bool
     needs_gradients: bool
 
@@ -79,9 +82,9 @@ def have_same_bits(first: Array, second: Array) -> bool:
 
 
 def find_setup(executor: Executor, case: Case) -> CallSetup | None:
-    """Return how the case is run, or None if it cannot be."""
+    """Return the facts about the case, or None if it cannot be run."""
     try:
-        # Without its recorded results, the case of a built-in op gets that op as its reference.
+        # The recorded results are removed. For a framework's own op, the trial then uses that op as the reference.
         trial = executor.set_up_trial(without_result_values(case))
         answer = run_reference(trial)[1] if trial.reference else None
     except (Unsupported, CaseError):
@@ -96,16 +99,17 @@ def find_setup(executor: Executor, case: Case) -> CallSetup | None:
         record,
         answer.form if answer else None,
         frozenset([*(answer.written_inputs if answer else ()), *trial.kernel.overwritable_inputs(record)]),
-        _smallest_float_size(answer) if answer else 0.0,
+        _smallest_float_magnitude(answer) if answer else 0.0,
         needs_output_buffers(trial),
         frozenset(name for name in record.params if all(name in function.parameters for function in functions)),
+        # A framework's adapter has `overwrite` only if its tensors can be written in place.
         framework_has_strides=all(hasattr(adapters.load(tensor.framework), "overwrite") for tensor in placed),
         is_on_cpu=all(tensor.device == "cpu" for tensor in placed),
         needs_gradients=bool(trial.inputs_to_differentiate()),
     )
 
 
-def _smallest_float_size(answer: ReferenceAnswer) -> float:
+def _smallest_float_magnitude(answer: ReferenceAnswer) -> float:
     floats = [array for array in answer.outputs.values() if DTYPES[array.dtype.name].is_float_or_complex]
     return min(map(root_mean_square, floats), default=0.0)
 
@@ -123,18 +127,18 @@ def ask_for_outcome(executor: Executor, case: Case) -> CallOutcome | None:
     """Return the reference's results as the case's outcome, or None if replay could not judge a kernel by them."""
     try:
         trial = executor.set_up_trial(case)
-        outcome = (
-            acceptance_from_run(trial, trial.reference.run(), with_values=True).record.outcome
-            if trial.reference
-            else None
-        )
+        if not trial.reference:
+            return None
+        # This gives the case's record, with the reference's results as its outcome.
+        outcome = acceptance_from_run(trial, trial.reference.run(), with_values=True).record.outcome
     except (Unsupported, CaseError):
         return None
+    # The outcome is marked as unfinished if the case does not declare the dtypes of its results.
     return None if outcome is None or outcome.unfinished else outcome
 
 
 def gives_gradients(executor: Executor, case: Case) -> bool:
-    """Return whether the kernel has a backward pass. One that raises counts too."""
+    """Return whether the kernel has a backward pass, even if that pass raises an exception."""
     try:
         return executor.set_up_trial(case).find_gradients_of_kernel() is not None
     except FunctionRaised:
@@ -149,10 +153,11 @@ def run_reference(trial: Trial) -> tuple[Record, ReferenceAnswer]:
     errors = []
     with np.errstate(divide="call", invalid="call", call=lambda kind, flag: errors.append(kind)):
         expected = trial.reference.run()
-    # This gives the record with the reference's results as its outcome.
+    # `acceptance.record` is the case's record, with the reference's results as its outcome.
     acceptance = acceptance_from_run(trial, expected)
     assert acceptance.record.outcome
     declared = (trial.case.record.tensors | acceptance.record.outcome.tensors).items()
+    # A tensor with the role "scratch" is a workspace, whose values mean nothing after the call.
     scratch = {name for name, tensor in declared if tensor.role == "scratch"}
     results, changed = _arrays_of(expected.returned_values, scratch), _arrays_of(expected.changed_inputs, scratch)
     floats = {

@@ -1,7 +1,11 @@
-"""Time limits inside a stress worker, for the user's functions and for optrace's own work after they have run.
+"""Time limits inside the worker process of a stress test, both for the user's functions and for optrace's code.
 
 A kernel that corrupts the heap may return as usual, and leave a later `malloc` hanging. So once the user's code has run
-in a process, nothing there may take long: neither judging the results, nor receiving the next job.
+in a process, optrace's *own work* there has a time limit too. That work includes judging results, and receiving the
+next job.
+
+A *job* is a function `job(executor, case)`, whose executor has imported the user's kernel and reference. A *monitor*
+tells the parent process which stage of a job has begun, and the parent ends a worker that exceeds a stage's time limit.
 """
 
 import copy
@@ -17,12 +21,15 @@ from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case
 
-SECONDS_FOR_OWN_WORK = 5.0  # for each step of it, on a small case. It usually takes milliseconds.
+# The limit for each step of optrace's own work on a small case. A step usually takes milliseconds.
+SECONDS_FOR_OWN_WORK = 5.0
 EXIT_CODE_OF_IDLE_WORKER = 1  # `faulthandler` ends a process with this.
-_FEWEST_SECONDS_FOR_OWN_WORK = 2.0  # even if a call of the kernel gets less
-_SECONDS_TO_START_DEVICE = 60.0  # This is added until a case of the op has reached the kernel.
+_FEWEST_SECONDS_FOR_OWN_WORK = 2.0  # This applies even if a call of the kernel has a shorter limit.
+_SECONDS_TO_START_DEVICE = 60.0  # This is added to the limit until the op's kernel has run once.
 _SECONDS_PER_ELEMENT = 2e-6
-_TIMES_THE_LAST_CALL = 5  # A slow call may have large results, whose size the case does not tell.
+# The limit also grows by this many times the seconds of the last call. A slow call may have large results, whose size
+# the case does not tell.
+_TIMES_THE_LAST_CALL = 5
 
 _KERNEL_STAGES = (
     ProcessStage.RUNNING_KERNEL,
@@ -43,15 +50,21 @@ _this_process = _ProcessState()
 
 
 def run_with_deadlines(job: Job[Result], call_seconds: float | None, executor: Executor, case: Case) -> Result:
-    """Run a job in a worker, without its output. Each call gets `call_seconds`, or else the user's timeout."""
+    """Run a job in a worker, and discard what it prints.
+
+    Each call of the kernel or the reference may take `call_seconds`. If that is None, the user's timeout applies.
+    """
+    # This cancels the timer that the previous job has set, at the end of this function.
     faulthandler.cancel_dump_traceback_later()
     silence_this_process()
+    # Of a large tensor, a case may store only the rows that the call touches.
     tensors = [tensor.cut_to_touched_rows for _, tensor in case.record.all_tensors]
     seconds_for_size = _SECONDS_PER_ELEMENT * sum(tensor.count for tensor in tensors)
     limited = copy.copy(executor)
     monitor = _LimitingMonitor(executor.monitor, case.op, call_seconds or executor.options.timeout, seconds_for_size)
     limited.monitor = monitor
     monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+    # Python now calls the monitor's `find_spec` for each new import.
     sys.meta_path.insert(0, monitor)
     try:
         result = job(limited, case)
@@ -65,8 +78,9 @@ def run_with_deadlines(job: Job[Result], call_seconds: float | None, executor: E
 class _LimitingMonitor:
     """Tells the parent process each stage of one job, with a time limit for it.
 
-    It reports the stage that says who may have caused a crash or a hang. After a call of the kernel, the reference
-    counts as optrace's own work. Where only the reference has run, optrace's own work counts as the reference.
+    The stage that it reports decides who is blamed for a crash or a hang. Once this job has called the kernel, a run of
+    the reference is reported as optrace's own work, since the kernel may have damaged the process. If only the
+    reference has run in this process, optrace's own work is reported as a run of the reference.
     """
 
     def __init__(self, monitor: StageMonitor, op: str, call_seconds: float, seconds_for_size: float) -> None:
@@ -94,10 +108,8 @@ class _LimitingMonitor:
             self._begin_own_work()
         elif stage is ProcessStage.RUNNING_REFERENCE and self._has_job_called_kernel:
             self._monitor.begin_stage(ProcessStage.OPTRACE_WORK, self._call_seconds)
-        elif stage in (
-            ProcessStage.IMPORTING_USER_MODULES,
-            ProcessStage.COMPILING,
-        ):  # These keep their usual, long limits.
+        elif stage in (ProcessStage.IMPORTING_USER_MODULES, ProcessStage.COMPILING):
+            # These stages keep their usual, long limits.
             self._monitor.begin_stage(stage)
         else:
             self._monitor.begin_stage(stage, self._call_seconds)
@@ -114,7 +126,7 @@ class _LimitingMonitor:
             self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
 
     def find_spec(self, *_: Any) -> None:
-        """Start the time for optrace's own work again. Python calls this for each new import, which may be slow."""
+        """Restart the time limit for optrace's own work. Python calls this for each new import, which may be slow."""
         if self._stage is ProcessStage.OPTRACE_WORK:
             self._begin_own_work()
 

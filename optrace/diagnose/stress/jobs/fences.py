@@ -1,12 +1,12 @@
-"""Procedures that show a kernel's reads and writes just outside its buffers.
+"""Calling a kernel in ways that show its reads and writes just outside its buffers.
 
-A *fence* is memory that no process may touch. A buffer is put right before one, or right after one, so that a stray
-access ends the process. A device has no fences. There, and wherever alignment leaves a gap, a *guard* takes its place:
-a known pattern, which shows stray writes.
+A *fence* is memory that no process may touch. A buffer is put right before a fence, or right after one, so that a stray
+access ends the process. Fences work only in the CPU's memory. On a device, and in any gap that alignment leaves beside
+a fence, a *guard* is used: a known pattern of bytes, which shows stray writes.
 
-A `Trial` holds one case with its kernel and its reference. A `PreparedCall` is a case's arguments, built for a call,
-and its `live` tensors are the framework's own objects. A *procedure* takes a trial, makes its calls, and returns the
-verdict.
+A *procedure* takes a `Trial`, which is a case with its kernel and its reference. It calls the kernel and returns the
+verdict. The procedures here ignore `other`, which is the trial of a second call. A `PreparedCall` has a case's
+arguments, built for a call. Its `live_tensors` are the framework's own tensor objects, by name.
 """
 
 import ctypes
@@ -45,8 +45,8 @@ class FencedArgument:
     """A procedure that calls the kernel with a fence at one end of the tensor called `name`.
 
     With `drops_alignment`, the tensor loses its alignment, so that no gap is left before the fence. Without
-    `is_protected`, the tensor lies in the same place and the fence is left open, which shows whether that place alone
-    upsets the kernel.
+    `is_protected`, the tensor lies in the same place, but the fence may be touched. That shows whether the tensor's
+    address alone makes the kernel fail.
     """
 
     name: str
@@ -56,18 +56,19 @@ class FencedArgument:
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
         prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        # A storage group has the tensors that share one block of memory.
         groups = [group for group in storage_groups(prepared_call.descriptions) if self.name in group]
         try:
             for group in groups:
                 prepared_call.rebuild_arguments_with(self._rebuild(group, prepared_call.live_tensors))
         except _SETUP_ERRORS as error:
             return Verdict("error", str(error))
-        _call(trial, prepared_call, lambda stack: None)
+        _call(trial, prepared_call, enter_contexts=lambda stack: None)
         return Verdict("pass" if groups else "skipped")
 
     def _rebuild(self, group: dict[str, Tensor], live: dict[str, Any]) -> dict[str, Any]:
-        """Return copies of the live tensors of one storage, beside a fence."""
-        # A `HostBlock` is the host memory of tensors that share one storage. Here it gets fenced pages as that memory.
+        """Return copies of the live tensors that share one block of memory, in a new block that lies beside a fence."""
+        # A `HostBlock` lays the tensors out in the CPU's memory. Its usual memory is replaced by the fenced pages.
         block = HostBlock(group)
         pages, start = _pages_with_fences(
             block.memory.size, self.end, 1 if self.drops_alignment else ALIGNMENT, self.is_protected
@@ -76,7 +77,7 @@ class FencedArgument:
         fill_block(block, lambda name: adapters.load(group[name].framework).read(live[name]))
         copies = {}
         for name, tensor in group.items():
-            adapter = adapters.load(tensor.framework)
+            adapter = adapters.load(tensor.framework)  # An adapter makes and reads the tensors of one framework.
             copies[name] = adapter.view(adapter.upload(block.memory, "cpu", True), tensor, block.start(name))
         return copies
 
@@ -89,6 +90,7 @@ class FencedAllocations:
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
         prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        # An adapter has `allocating_from` if its framework's allocations can be redirected to a function of ours.
         frameworks = [name for name in prepared_call.frameworks if hasattr(adapters.load(name), "allocating_from")]
         allocators = [_GuardingAllocator(framework, self.end) for framework in frameworks]
 
@@ -108,11 +110,13 @@ class FencedAllocations:
         return Verdict("pass" if allocators else "skipped")
 
 
-def _call(trial: Trial, prepared_call: PreparedCall, prepare: Callable[[ExitStack], None]) -> None:
+def _call(trial: Trial, prepared_call: PreparedCall, enter_contexts: Callable[[ExitStack], None]) -> None:
+    """Call the kernel, and wait for its devices. `enter_contexts` may add contexts that last until that is done."""
     # The monitor is told that the kernel is running, so that a crash or a hang is blamed on the kernel.
     trial.monitor.begin_stage(ProcessStage.RUNNING_KERNEL)
+    # `recorded_context` applies the framework's recorded settings, such as autocast.
     with prepared_call.recorded_context(), ExitStack() as stack:
-        prepare(stack)
+        enter_contexts(stack)
         await_if_async(trial.kernel.function(*prepared_call.args, **prepared_call.kwargs))
         for device in accelerators_of(prepared_call.descriptions.values()):
             device.wait()
@@ -120,14 +124,14 @@ def _call(trial: Trial, prepared_call: PreparedCall, prepare: Callable[[ExitStac
 
 
 class _GuardingAllocator:
-    """Hands out buffers with guards around them and, on the host, with a fence at one end."""
+    """Hands out buffers with guards around them and, in the CPU's memory, with a fence at one end."""
 
     def __init__(self, framework: str, end: BufferEnd) -> None:
         self.framework = framework
         self.error: Exception | None = None  # why a buffer could not be guarded, if one could not
         self._adapter = adapters.load(framework)
         self._end = end
-        self._buffers: list[tuple[Any, slice]] = []  # each guarded memory, and where its buffer lies in it
+        self._buffers: list[tuple[Any, slice]] = []  # each block with its guards, and where the buffer lies in it
 
     def allocate(self, size: int, device: str, alignment: int) -> Any:
         """Return a tensor of `size` bytes, or None if enough has been handed out."""
@@ -163,7 +167,7 @@ class _GuardingAllocator:
 
 
 def _pages_with_fences(size: int, end: BufferEnd, alignment: int, is_protected: bool) -> tuple[Array, int]:
-    """Return pages between two fences, and where in them a buffer must start for this end of it to be at a fence."""
+    """Return pages between two fences, and the offset in them at which a buffer has its `end` beside a fence."""
     usable_bytes = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
     everything = np.frombuffer(mmap.mmap(-1, usable_bytes + 2 * _FENCE_BYTES, mmap.MAP_PRIVATE), np.uint8)
     if is_protected:

@@ -1,9 +1,11 @@
-"""The job that judges a kernel on one derived call, after the reference has shown that the call is valid.
+"""Judging a kernel in a stress test: on a recorded call, or on a call that was derived from a recorded one.
 
-A `Trial` holds one case with its kernel and its reference. A *procedure* makes the calls of a trial and returns the
-verdict: usually one call, but it may be many. A `ResultForm` says what the reference's answer is like.
-An `Executor` has imported the user's modules, and runs cases in its own process. A `ClearErrorJudge` compares arrays as
-replay does, but passes errors that rounding may explain.
+A derived call is judged only if it is *valid*: the reference, a trusted function, must give it an answer of the same
+form as for the recorded call. A `ResultForm` has the dtypes and ranks of an answer, and says which outputs are not
+finite.
+
+An `Executor` has imported the user's kernel and reference, and runs cases in its own process. A `Trial` holds one case
+with its kernel and its reference.
 """
 
 import dataclasses
@@ -23,24 +25,26 @@ from optrace.replay.reference import ReferenceRefuses
 from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
-# Takes the trial to judge, and the trial of another call of the op if it needs one.
+# A function that calls the kernel, once or many times, and returns the verdict. It takes the trial to judge, and the
+# trial of a second call of the op if it needs one.
 Procedure: TypeAlias = Callable[[Trial, Trial | None], Verdict]
 
-# Where the reference's answer may have a NaN that its answer to the recorded call did not have.
+# Where the reference's answer may have a NaN that its answer to the recorded call did not have. "in inputs" means in
+# the inputs that the reference writes, but not in its results.
 WhereNanIsValid: TypeAlias = Literal["nowhere", "in inputs", "anywhere"]
 
-_LEAST_SHARE_OF_CLOCK = 0.25
+_LEAST_SHARE_OF_WALL_CLOCK = 0.25
 
 
 class TimedVerdict(NamedTuple):
-    """A verdict on a derived call. It is "skipped" if the call is not valid, and "error" if the kernel refused it."""
+    """A verdict, and the seconds that it took. "skipped" means an invalid call, and "error" that the kernel raised."""
 
     verdict: Verdict
     seconds: float = 0.0
 
 
 class Stopwatch:
-    """Measures seconds in a way that a kernel's own threads do not lengthen, nor a little other work on the machine."""
+    """Measures seconds of work. Neither a kernel's extra threads nor a slightly busy machine make the time longer."""
 
     def __init__(self) -> None:
         self._clock_start = time.monotonic()
@@ -48,9 +52,13 @@ class Stopwatch:
 
     @property
     def seconds(self) -> float:
-        """The processor's time, but no more than the clock's, and no less than a share of it: a kernel may wait."""
+        """The processor time that this process has used, kept within limits that the wall clock sets.
+
+        It is at most the wall-clock time, since several threads may run at once. It is at least a share of that time,
+        since a kernel may wait without using the processor.
+        """
         on_clock = time.monotonic() - self._clock_start
-        return max(min(on_clock, time.process_time() - self._processor_start), on_clock * _LEAST_SHARE_OF_CLOCK)
+        return max(min(on_clock, time.process_time() - self._processor_start), on_clock * _LEAST_SHARE_OF_WALL_CLOCK)
 
 
 def judge_once(trial: Trial, other: Trial | None) -> Verdict:
@@ -77,10 +85,11 @@ class DerivedCallJob:
     """Judges a case that was derived from a recorded one."""
 
     procedure: Procedure
-    other_case: Case | None
+    other_case: Case | None  # the second call, if the procedure takes one
     recorded_form: ResultForm | None  # It is None if there is no reference. The case then holds the expected results.
     where_nan_is_valid: WhereNanIsValid
-    typical_result_magnitude: float  # of a result; errors that are within the rounding of such a value do not count
+    # An error does not count if it is within the rounding of a result of this magnitude.
+    typical_result_magnitude: float
     checks_gradients: bool
 
     def __call__(self, executor: Executor, case: Case) -> TimedVerdict:
@@ -98,13 +107,16 @@ class DerivedCallJob:
         except FunctionRaised as error:
             return Verdict("error", str(error), crash_or_exception=error.class_and_line)
         except (Unsupported, CaseError) as error:
-            # If the kernel declines a valid call, that is reported as a limit of the kernel. Lack of memory is not.
+            # If the kernel declines a valid call by raising `Unsupported`, that is reported like any exception of the
+            # kernel. Lack of memory is not reported.
             is_declined = isinstance(error, Unsupported) and not isinstance(error, ReferenceRefuses)
-            is_limit = is_declined and not isinstance(error.__cause__, MemoryError | OSError)
-            return Verdict("error" if is_limit else "skipped", str(error), crash_or_exception="declined")
+            is_reported = is_declined and not isinstance(error.__cause__, MemoryError | OSError)
+            return Verdict("error" if is_reported else "skipped", str(error), crash_or_exception="declined")
         except DeviceFault as fault:
             return _verdict_on_device_fault(fault)
-        if case.record.random and verdict.cause == "values":  # Among hundreds of statistical tests, one would fail.
+        # The results of a random op are judged by a statistical test. Among hundreds of such tests, one would fail by
+        # chance.
+        if case.record.random and verdict.cause == "values":
             return Verdict("ran", cause="random")
         return verdict
 
@@ -116,6 +128,7 @@ class DerivedCallJob:
             if not is_like_recorded(answer.form, self.recorded_form, self.where_nan_is_valid):
                 raise Unsupported("the reference's result is not finite, or is of another form")
             trial = executor.set_up_trial(dataclasses.replace(case, record=record))
+        # This judge compares arrays as replay does, but passes any error that rounding may explain.
         trial.judge_arrays = ClearErrorJudge(list(case.record.tensors.values()), self.typical_result_magnitude)
         trial.checks_gradients = self.checks_gradients
         return trial
@@ -126,11 +139,10 @@ def is_like_recorded(form: ResultForm, recorded: ResultForm, where_nan_is_valid:
 
     A result that overflows in the reference too proves nothing about a kernel.
     """
-    # `dtypes_and_ranks` has the path, the dtype and the rank of each result. `outputs_with_nan` and
-    # `outputs_with_infinity` name outputs.
+    # An input is resized if PyTorch found its shape wrong for an `out=` argument.
     if form.dtypes_and_ranks != recorded.dtypes_and_ranks or not form.resized_inputs <= recorded.resized_inputs:
         return False
-    # Such integers came from a division by zero, or from a NaN.
+    # Undefined integers are results of a division by zero, or of converting a NaN.
     if form.has_undefined_integers and not recorded.has_undefined_integers:
         return False
     newly_not_finite = (form.outputs_with_nan - recorded.outputs_with_nan) | (

@@ -1,7 +1,7 @@
 """Where the jobs of a stress test run: in a worker process, or in the caller's own.
 
-A job is a function `job(executor, case)`, whose executor has the user's kernel and reference. A `WorkerDeath` stands in
-place of the result of a job whose process crashed or hung. A `WorkerPool` is a set of worker processes.
+A *job* is a function `job(executor, case)`. Its executor has imported the user's kernel and reference. A `WorkerDeath`
+is returned in place of a result if the worker process crashed or hung.
 """
 
 import faulthandler
@@ -26,7 +26,7 @@ from optrace.replay.workers.progress import SharedProgress
 from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case
 
-_SECONDS_FOR_A_FORK = 10
+_TIMEOUT_OF_FORKED_JOB = 10
 
 
 class JobRunner(Protocol):
@@ -53,6 +53,7 @@ class WorkerRunner:
     def __init__(self, options: ReplayOptions) -> None:
         self.options = options
         self._pool = WorkerPool(options, reports_idle_deaths=True)
+        # After a crash, the tracer runs jobs again to find out whether an earlier call of the kernel caused it.
         self._tracer = DamageTracer(self._run_once, self._pool.replace_workers)
         self._idle_since = time.monotonic()
 
@@ -60,7 +61,11 @@ class WorkerRunner:
         return self._tracer.run(request)
 
     def _run_once(self, request: JobRequest[Result]) -> Result | WorkerDeath:
-        """Run a job in the worker. That ends itself if no job reaches it for a while, since it may be hanging."""
+        """Run a job in the worker.
+
+        A worker ends itself if no job reaches it for a while, since it may be hanging. If the worker was really given
+        no job for that long, the job runs again in a new one. Otherwise the worker's end counts as a hang.
+        """
         job = partial(run_with_deadlines, request.job, request.call_seconds)
         was_left_waiting = time.monotonic() - self._idle_since > SECONDS_FOR_OWN_WORK / 2
         result = self._pool.run(job, request.case)
@@ -68,7 +73,7 @@ class WorkerRunner:
             if was_left_waiting:
                 result = self._pool.run(job, request.case)
             elif result.exit_code == EXIT_CODE_OF_IDLE_WORKER:
-                result = replace(result, exit_code=None)  # This is how a death tells of a hang.
+                result = replace(result, exit_code=None)  # No exit code means that the process hung.
         self._idle_since = time.monotonic()
         return result
 
@@ -85,7 +90,7 @@ class WorkerRunner:
 
 
 class InProcessRunner:
-    """Runs jobs in this process, so that the kernel may be any function. Only one that may crash gets a fork."""
+    """Runs jobs in this process, so that the kernel may be any function. A job that is meant to crash gets a fork."""
 
     can_restart = False
 
@@ -94,7 +99,7 @@ class InProcessRunner:
         self._executor = executor
 
     def run(self, request: JobRequest[Result]) -> Result | WorkerDeath:
-        with warnings.catch_warnings():  # Overflows and empty arrays are what is being tried.
+        with warnings.catch_warnings():  # The jobs cause overflows and use empty arrays on purpose.
             warnings.simplefilter("ignore")
             if request.is_meant_to_crash:
                 return self._run_in_fork(request.job, request.case)
@@ -107,23 +112,26 @@ class InProcessRunner:
         return []
 
     def _run_in_fork(self, job: Job[Result], case: Case) -> Result | WorkerDeath:
-        # A `ChildProcess` is a process that runs this function, with a connection to this one.
         child = ChildProcess(partial(_answer_once, partial(job, self._executor, case)), "fork")
         try:
-            has_ended = wait(child.wait_handles, _SECONDS_FOR_A_FORK)
+            has_ended = wait(child.wait_handles, _TIMEOUT_OF_FORKED_JOB)
             result: Result | None = child.receive()
             if result is not None:
                 return result
             if has_ended:
-                return WorkerDeath(case, child.wait_for_exit(), ProcessStage.RUNNING_KERNEL, _SECONDS_FOR_A_FORK)
-            # A fork may hang on a lock of another thread, so that is not counted against the kernel.
-            return WorkerDeath(case, None, ProcessStage.RUNNING_REFERENCE, _SECONDS_FOR_A_FORK)
+                return WorkerDeath(case, child.wait_for_exit(), ProcessStage.RUNNING_KERNEL, _TIMEOUT_OF_FORKED_JOB)
+            # A fork may hang on a lock that another thread held. So the hang is blamed on the reference, and does not
+            # count against the kernel.
+            return WorkerDeath(case, None, ProcessStage.RUNNING_REFERENCE, _TIMEOUT_OF_FORKED_JOB)
         finally:
             child.close()
 
 
 def _answer_once(work: partial[Result], progress: SharedProgress, parent: Connection) -> None:
-    """Send the result of the work to the parent, from a new thread. The forked one may have lost its OpenMP threads."""
+    """Do the work in a forked process, and send its result to the parent.
+
+    It runs in a new thread, because the thread that forked has lost any OpenMP helper threads that it had.
+    """
     faulthandler.disable()
     silence_this_process()
     thread = threading.Thread(target=lambda: parent.send(work()))

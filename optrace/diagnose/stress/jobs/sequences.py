@@ -1,8 +1,8 @@
-"""Procedures that call a kernel several times, to show whether it carries anything over from one call to the next.
+"""Calling a kernel several times, to show whether it carries anything over from one call to the next.
 
-A `Trial` holds one case with its kernel and its reference. Each procedure judges `trial`, whose `judge_observed_call`
-gives the verdict on one call. `other` is another valid call of the same op. A `PreparedCall` is a case's arguments,
-built for a call, and an `ObservedCall` is what that call did.
+A `Trial` holds one case with its kernel and its reference. Each `judge_...` function returns the verdict on the call in
+`trial`. `other` is the trial of another valid call of the same op, which is made but not judged. A `PreparedCall` has a
+case's arguments, built for a call, and an `ObservedCall` is all that the call returned or changed.
 """
 
 from typing import Any
@@ -26,11 +26,11 @@ class KernelCaller:
         self._trial = trial
         self._function: Function | None = None
 
-    def build(self, trial: Trial) -> PreparedCall:
+    def build_arguments(self, trial: Trial) -> PreparedCall:
         return PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
 
     def observe(self, prepared_call: PreparedCall, results: list[Any] | None = None) -> ObservedCall:
-        """Call the kernel, and return what it did. What it returned is appended to `results`."""
+        """Call the kernel, and return all that it returned or changed. Its raw result is appended to `results`."""
         options, monitor = self._trial.options, self._trial.monitor
         if self._function is None:
             function = self._trial.kernel.function
@@ -51,15 +51,15 @@ class KernelCaller:
 
 
 def judge_many_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdict:
-    """Make the same call `count` times, or for about a second, and judge each result that differs from the first."""
+    """Make the same call up to `count` times. Judge the first result, and each later one that differs from it."""
     caller = KernelCaller(trial)
-    first = caller.observe(caller.build(trial))
+    first = caller.observe(caller.build_arguments(trial))
     verdict = trial.judge_observed_call(first)
     stopwatch = Stopwatch()
     for number in range(2, count + 1):
         if verdict.fails_the_run() or stopwatch.seconds > _SECONDS_FOR_MANY_CALLS:
             break
-        observation = caller.observe(caller.build(trial))
+        observation = caller.observe(caller.build_arguments(trial))
         if not _are_identical(observation, first):
             verdict = trial.judge_observed_call(observation)
             verdict.reason += f", in call {number} of {count}"
@@ -70,11 +70,11 @@ def judge_in_same_buffers(trial: Trial, other: Trial | None) -> Verdict:
     """Make the other call, write this call's values into the same tensors, and judge a second call on them."""
     assert other
     caller = KernelCaller(trial)
-    prepared_call = caller.build(other)
+    prepared_call = caller.build_arguments(other)
     caller.observe(prepared_call)
-    # `try_to_overwrite_values` returns False if the tensors cannot be written to, as in JAX.
+    # The tensors of some frameworks, such as JAX, cannot be overwritten.
     if not prepared_call.try_to_overwrite_values(trial.case):
-        prepared_call = caller.build(trial)
+        prepared_call = caller.build_arguments(trial)
     return trial.judge_observed_call(caller.observe(prepared_call))
 
 
@@ -82,11 +82,12 @@ def judge_after_later_calls(trial: Trial, other: Trial | None, *, count: int) ->
     """Make this call, then the other one `count` times, and only then judge what the first call returned."""
     assert other
     caller = KernelCaller(trial)
-    prepared_call = caller.build(trial)
+    prepared_call = caller.build_arguments(trial)
     results: list[Any] = []
     caller.observe(prepared_call, results)
     for _ in range(count):
-        caller.observe(caller.build(other))
+        caller.observe(caller.build_arguments(other))
+    # `recorded_context` applies the framework's recorded settings, such as autocast.
     with prepared_call.recorded_context():
         observation = prepared_call.observe_finished_call(results[0], copy=True)
     return trial.judge_observed_call(observation)
@@ -97,15 +98,14 @@ def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
     assert other
     caller = KernelCaller(trial)
     for _ in range(2):
-        caller.observe(caller.build(other))
-        verdict = trial.judge_observed_call(caller.observe(caller.build(trial)))
+        caller.observe(caller.build_arguments(other))
+        verdict = trial.judge_observed_call(caller.observe(caller.build_arguments(trial)))
         if verdict.fails_the_run():
             break
     return verdict
 
 
 def _are_identical(first: ObservedCall, second: ObservedCall) -> bool:
-    # These are what each call returned, wrote into its inputs, and stored in its container arguments.
     outputs = [
         first.returned_values | first.changed_inputs | first.stored_in_arguments,
         second.returned_values | second.changed_inputs | second.stored_in_arguments,
@@ -113,6 +113,7 @@ def _are_identical(first: ObservedCall, second: ObservedCall) -> bool:
     if first.out_of_bounds_write or outputs[0].keys() != outputs[1].keys():
         return False
     pairs = [(output, outputs[1][name]) for name, output in outputs[0].items()]
+    # An output that has no array is compared by its text.
     return all(
         one.printed_form == two.printed_form
         if one.array is None or two.array is None

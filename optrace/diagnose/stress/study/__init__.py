@@ -1,1 +1,1 @@
-"""Asking the reference about a call: which inputs matter, what its indices mean, and which sizes are tied."""
+"""Asking the reference which inputs of a call matter, what its indices mean, and which sizes change together."""

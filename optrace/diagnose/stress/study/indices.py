@@ -1,11 +1,11 @@
-"""Asking the reference about a call's indices: what they point into, and whether they may repeat.
+"""Asking the reference what a call's integer inputs mean: whether they are indices, and what they point into.
 
-A variant is a copy of the call with other sizes or values. `ValidIndices` say what the op may rely on in one input of
-indices. A *bound* is a size, or a `product` of sizes, that the indices stay within. A *tie* is a set of sizes that have
-to change together. `segmented_sizes` lists the sizes at which offsets end, or to which counts add up.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. The *reference* is the trusted function
+with which the kernel is compared. A `ValidIndices` holds what is known about one integer input. Its `bounds` are the
+sizes, or products of sizes, that the integers may have to stay within.
 
-A `VariantRunner` runs variants on the reference. Its `reference_answer` returns None if the reference refuses one. Its
-`valid_reference_answer` also does so if the answer is not finite, or has other dtypes or ranks than the recorded one.
+`runner.reference_answer` returns None if the reference refuses a variant. `runner.valid_reference_answer` also returns
+None if the answer is not finite, or has other dtypes or ranks than the answer to the recorded call.
 """
 
 import numpy as np
@@ -21,12 +21,17 @@ _USUAL_PADDING_INDICES = (-1, -100)
 
 
 def confirm_bound(indices: ValidIndices, recorded: Variant, runner: VariantRunner) -> None:
-    """Keep only the true bound in `indices`, which is one whose last index the reference takes, and no later one."""
+    """Find out which size the indices point into, and drop the other bounds from `indices`.
+
+    A size n is confirmed if the reference accepts the index n - 1, and refuses the index n.
+    """
 
     def accepts(index: int) -> bool:
         return runner.reference_answer(_with_first_index(recorded, indices.name, index)) is not None
 
+    # An inclusive bound is one that the integers may equal, so it is no bound on indices.
     lengths = {bound.product.value_in(recorded.sizes) for bound in indices.bounds if not bound.is_inclusive}
+    # Integers that split a size into segments, as offsets and counts do, are no indices either.
     for length in [] if indices.segmented_sizes else sorted(lengths)[:_MOST_BOUNDS_TRIED]:
         if length > np.iinfo(recorded.values[indices.name].dtype).max or accepts(length):
             continue
@@ -37,9 +42,10 @@ def confirm_bound(indices: ValidIndices, recorded: Variant, runner: VariantRunne
 
 
 def is_plain_arithmetic(name: str, recorded: Variant, runner: VariantRunner) -> bool:
-    """Return whether the integers of an op without floats are just numbers, and no indices, counts or lengths.
+    """Return whether the op only computes with this integer input, which then holds no indices, counts or lengths.
 
-    The results then keep their shapes, and go on changing, however large the integers get.
+    That is taken to be so if the op has no floats, and if ever larger integers give ever different results of the same
+    shapes.
     """
     values = recorded.values[name]
     if values.itemsize < 4 or any(
@@ -61,9 +67,10 @@ def is_plain_arithmetic(name: str, recorded: Variant, runner: VariantRunner) -> 
 
 
 def find_padding_index(indices: ValidIndices, variant: Variant, runner: VariantRunner) -> None:
-    """Note a negative index that stands for "none", if the reference has code for one although none was recorded.
+    """Look for a negative index that the reference takes to mean "no element", and note it in `indices`.
 
-    Such a reference takes that index, refuses one that is too large, and does not just count it from the end.
+    This is for inputs whose recorded values have no such index. The reference must refuse an index that is too large.
+    It must accept the negative one, and must not simply count it from the end of the axis.
     """
     if (
         indices.padding_index
@@ -74,7 +81,7 @@ def find_padding_index(indices: ValidIndices, variant: Variant, runner: VariantR
     ):
         return
     length = indices.largest_in(variant) + 1
-    # `integer_arguments` has the integer arguments that are not derived from a size.
+    # An argument such as `ignore_index=-100` may name the index.
     negative_arguments = [value for value in variant.integer_arguments.values() if value < 0]
     for padding_index in dict.fromkeys([*negative_arguments, *_USUAL_PADDING_INDICES]):
         answer = runner.valid_reference_answer(_with_first_index(variant, indices.name, padding_index))

@@ -1,1 +1,1 @@
-"""Habits: what is true of a recorded call's inputs, and stays true in derived calls, since the op may rely on it."""
+"""Making new inputs for a recorded call that keep the properties on which the op may rely, such as sorted indices."""

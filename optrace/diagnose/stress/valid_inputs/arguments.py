@@ -1,11 +1,10 @@
-"""The habits of a call's integer arguments: how they must change when its sizes and its index tensors do.
+"""Keeping a call's integer arguments valid when its sizes and its index tensors change.
 
-A variant is a copy of the call with other sizes or values. A `SizeLocation` says where a size stands: in an axis of a
-tensor, or in an integer argument. An argument is *ignored* if the reference's result does not depend on it. The kernel
-may still depend on it, as on a block size, and then the reference cannot tell a wrong value.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. A `SizeLocation` is an axis of a tensor,
+or an integer argument. A *segment* is the range between two consecutive offsets in a tensor of offsets.
 
-*Habits* are what is true of the recorded inputs, and what the op may rely on. A *segment* is the stretch between two
-consecutive offsets. A `LaunchGrid` works out the grid of a kernel launch, such as Triton's, for other sizes.
+An argument is *ignored* if the result of the op's trusted reference does not depend on it. The kernel may still depend
+on it, as on a block size, and then the reference cannot show that a value is wrong.
 """
 
 import math
@@ -21,7 +20,7 @@ from optrace.diagnose.variants.variant import Variant
 
 
 class IndexMeasure(NamedTuple):
-    """The largest integer in a tensor, or with `of_steps` the largest step between two: its longest segment."""
+    """A number measured in a tensor of integers: its largest element, or with `of_steps` its longest segment."""
 
     tensor: str
     of_steps: bool
@@ -34,26 +33,25 @@ class IndexMeasure(NamedTuple):
 class ValidArguments:
     """Fits the integer arguments of a variant to its tensors, as they fitted in the recorded call.
 
-    - An argument that equals the longest segment, or the largest length, goes on doing so.
-    - One that fitted within a size, as a length does, is lowered if that size shrinks below it.
-    - Whatever fitted within an ignored argument, as a row may within a block, has to stay within it.
+    - An argument that equalled an `IndexMeasure`, such as the longest segment, stays equal to that measure.
+    - An argument that was no larger than a size, as a length is, is lowered if that size shrinks below it.
+    - Whatever was no larger than an ignored argument, as a row may be within a block size, has to stay no larger.
     """
 
     def __init__(
         self, recorded: Variant, measures: Iterable[IndexMeasure], ignored: Collection[IntArgumentPath]
     ) -> None:
         self._recorded = recorded
-        self._grid = LaunchGrid(recorded)
+        self._grid = LaunchGrid(recorded)  # the numbers of blocks, if the call launches a kernel as Triton does
         self._measures = {measure: measure.value_in(recorded) for measure in measures}
         self._axes = {size: value for size, value in recorded.sizes.items() if isinstance(size, TensorAxis)}
-        # `integer_arguments` are the integer arguments that do not just repeat a tensor's stride or element count.
         arguments = {
             argument: value
             for argument, value in recorded.integer_arguments.items()
             if argument not in self._grid.arguments
         }
         # An integer up to `LARGEST_AXIS_OR_MODE` is more likely a setting, such as an axis, than a size.
-        self._followed = {
+        self._measure_by_argument = {
             argument: measure
             for argument, value in arguments.items()
             for measure, measured in self._measures.items()
@@ -67,41 +65,43 @@ class ValidArguments:
         self._bounds: dict[IntArgumentPath, list[IndexBound]] = {
             argument: bounds_on(value, products, recorded)
             for argument, value in arguments.items()
-            if value >= max(highest_rank, 2) and argument not in ignored and argument not in self._followed
+            if value >= max(highest_rank, 2) and argument not in ignored and argument not in self._measure_by_argument
         }
 
     @property
     def is_grid_launch(self) -> bool:
-        """Whether the call launches a kernel on a grid. Such a kernel gets bare pointers, and sees no strides."""
+        """Whether the call launches a grid of blocks, as in Triton. Such a kernel gets pointers and no strides."""
         return bool(self._grid.arguments)
 
     @property
     def computed_arguments(self) -> set[IntArgumentPath]:
         """The arguments whose values follow from the rest of the call."""
-        return {*self._followed, *self._grid.arguments}
+        return {*self._measure_by_argument, *self._grid.arguments}
 
     def largest_valid_value(self, argument: IntArgumentPath, variant: Variant) -> int | None:
         """Return the largest value that an argument may take in the variant, or None if no size bounds it."""
         return min((bound.largest_in(variant.sizes) for bound in self._bounds.get(argument, ())), default=None)
 
-    def fit(self, variant: Variant, tied: Collection[SizeLocation]) -> Variant | None:
-        """Return the variant with arguments that fit it, or None if there are none. `tied` sizes stay as they are."""
+    def fit(self, variant: Variant, kept: Collection[SizeLocation]) -> Variant | None:
+        """Return the variant with arguments that fit it, or None if there are none. The `kept` sizes do not change."""
         values: dict[SizeLocation, int] = {
-            argument: measure.value_in(variant) for argument, measure in self._followed.items()
+            argument: measure.value_in(variant) for argument, measure in self._measure_by_argument.items()
         }
         for argument in self._bounds:
             largest = self.largest_valid_value(argument, variant)
             if largest is not None and variant.integer_arguments[argument] > largest:
                 values[argument] = max(largest, 1) if largest >= 0 else 0
-        variant = variant.with_sizes({argument: value for argument, value in values.items() if argument not in tied})
+        variant = variant.with_sizes({argument: value for argument, value in values.items() if argument not in kept})
         if not all(self._is_within_ceiling(argument, variant) for argument in self._ceilings):
             return None
         return self._grid.fit(variant)
 
     def _is_within_ceiling(self, argument: IntArgumentPath, variant: Variant) -> bool:
+        """Return whether the amounts that were no larger than this argument when recorded are still no larger."""
         old_ceiling, new_ceiling = self._recorded.integer_arguments[argument], variant.integer_arguments[argument]
         amounts = [measure.value_in(variant) for measure, value in self._measures.items() if value <= old_ceiling]
-        # An argument that was an axis's size, or a segment's length, is no room that other axes have to fit in.
-        if old_ceiling not in self._axes.values() and argument not in self._followed:
+        # An argument that equalled an axis or a segment's length probably just states that length. It sets no limit on
+        # the other axes.
+        if old_ceiling not in self._axes.values() and argument not in self._measure_by_argument:
             amounts += [variant.sizes[axis] for axis, value in self._axes.items() if value <= old_ceiling]
         return max(amounts, default=-math.inf) <= new_ceiling

@@ -1,4 +1,4 @@
-"""Small operations on arrays of any dtype, which studying a call and deriving others from it both need."""
+"""Small operations on NumPy arrays of any dtype, for studying a call's inputs and deriving new ones."""
 
 import math
 
@@ -9,6 +9,7 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _SAMPLE_SIZE = 4096
+# Summing in another order may change a result by this many times its dtype's eps, but by no more than the share below.
 _EPS_OF_REORDERED_SUM = 1000
 _LARGEST_SHARE_FROM_ROUNDING = 0.1
 
@@ -28,7 +29,7 @@ def root_mean_square(values: Array) -> float:
 
 
 def sample_of(values: Array) -> Array:
-    """Return all the values in one row, or a few thousand of them if there are more."""
+    """Return all the values as a flat array, or a random sample of a few thousand if there are more."""
     if values.size <= _SAMPLE_SIZE:
         return values.reshape(-1)
     return np.asarray(values.flat[np.random.default_rng(0).integers(0, values.size, _SAMPLE_SIZE)])
@@ -50,6 +51,6 @@ def shuffled(values: Array, generator: Generator) -> Array:
 
 
 def stretched(values: Array, shape: tuple[int, ...]) -> Array:
-    """Return the values in another shape, with their pattern kept, such as padding at the end or a triangle."""
+    """Return the values scaled to another shape, like an image. A pattern, such as a triangle, is kept."""
     positions = [np.arange(new) * old // new for new, old in zip(shape, values.shape, strict=True)]
     return np.asarray(values[np.ix_(*positions)])

@@ -1,8 +1,8 @@
 """Bounds: the sizes of a call that an index, a length or an offset may have to stay within.
 
-A `SizeLocation` says where a size stands: in one axis of a tensor, or in one integer argument. A variant is a copy of
-the call, and its `sizes` has the value of each. Nothing tells which axis an index points into. So every size that the
-recorded indices fit in counts as a bound, until the reference shows more.
+A `SizeLocation` is an axis of a tensor, or an integer argument. A variant is a copy of a recorded call, and its `sizes`
+has the value at each such location. A recording does not say which axis an index points into. So every size that is
+large enough for the recorded indices counts as a possible bound.
 """
 
 import math
@@ -44,16 +44,16 @@ def size_products(variant: Variant) -> list[SizeProduct]:
     factor_lists += combinations(sizes[:_MOST_SIZES_MULTIPLIED], 2)
     for name, shape in variant.shapes.items():
         axes = tuple(TensorAxis(name, dim) for dim in range(len(shape)))
-        # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved.
+        # Immovable tensors are packed into one buffer. They cannot be resized, so their axes are not among the sizes.
         if name not in variant.immovable_tensors:
             factor_lists += [axes[:count] for count in range(3, len(axes) + 1)]
     return [SizeProduct(factors) for factors in factor_lists]
 
 
 def bounds_on(largest: int, products: Iterable[SizeProduct], variant: Variant) -> list[IndexBound]:
-    """Return a bound for each product that the largest recorded integer fits in.
+    """Return a bound for each product that is at least `largest`, which is the largest recorded integer.
 
-    A product is left out if one of its factors is a bound already.
+    A product of several sizes is left out if one of those sizes is a bound by itself.
     """
     fitting = [product for product in products if product.value_in(variant.sizes) >= largest]
     single_sizes = {product.factors[0] for product in fitting if len(product.factors) == 1}

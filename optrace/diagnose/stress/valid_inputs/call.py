@@ -1,15 +1,13 @@
-"""The habits of a whole call: what is true of its recorded inputs, and must stay true in the calls derived from it.
+"""Making valid variants of a recorded call: copies with other sizes or values, which the op's callers could make too.
 
-A variant is a copy of the call with other sizes or values. A `SizeLocation` says where a size stands: in one axis of a
-tensor, or in one integer argument. A *tie* is a set of sizes that have to change together.
-
-Each input that the op reads is of one sort:
+A variant is valid if it keeps the properties of the recorded inputs on which the op may rely, such as sorted indices. A
+`SizeLocation` is an axis of a tensor, or an integer argument. Each input that the op reads is of one sort:
 
 - *floats*, whose values may be drawn anew
 - *indices*, which are integers that have to stay within the call's sizes, such as lengths and offsets
 - *masks*, which have two values
-- *data integers*, such as quantised weights
-- *fixed* inputs, whose values cannot be made up. They are only cut or repeated
+- *non-index integers*, such as quantised weights
+- *fixed* inputs, whose values cannot be made up. For other sizes, their recorded values are cut short or repeated
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -45,23 +43,25 @@ class ValidInputs:
         self.indices: dict[str, ValidIndices] = {}
         self.masks: dict[str, Array] = {}  # the values that each mask may hold
         self.non_index_integers: list[str] = []
-        self.arithmetic_integers: set[str] = set()  # those of the data integers that may take any sign and size
-        # These are the sizes that belong to some tie.
+        self.arithmetic_integers: set[str] = set()  # the non-index integers that may take any sign and size
+        # These are the sizes that belong to a dimension: a set of sizes that can change, and have to change together.
         self.sizes_in_dimensions: set[SizeLocation] = set()
         self.unchangeable_inputs: set[str] = set()  # inputs that keep both their shapes and their values
         # These are the sizes, and products of sizes, that indices may have to stay within.
         self._products = size_products(recorded)
         for name in recorded.values:
             self._classify(name)
-        self._copies = dict(self._equal_index_tensors())  # the original of each index tensor that repeats another
+        # Some inputs of indices have the same values as an earlier input. This gives the name of that earlier input.
+        self._original_by_copy = dict(self._equal_index_tensors())
         self._forbid_padding_in_tables()
         self.arguments = self._make_valid_arguments(ignored=())
 
     def _classify(self, name: str) -> None:
+        """Note of which sort an input is. A fixed input is noted nowhere."""
         tensor, values = self.recorded_call.layouts[name], self.recorded_call.values[name]
         dtype = DTYPES[tensor.dtype]
-        # `immovable_tensors` are tensors that are packed into one buffer, so that they cannot be resized or moved. A
-        # tensor is marked `real` if the op needs its real values.
+        # The role "scratch" marks a workspace. Immovable tensors are packed into one buffer, so they cannot be resized.
+        # `tensor.real` says that the op needs the tensor's recorded values.
         is_fixed = tensor.role == "scratch" or name in self.recorded_call.immovable_tensors or not values.size
         if is_fixed or (dtype.is_float_or_complex and tensor.real):
             return
@@ -71,6 +71,7 @@ class ValidInputs:
             self.masks[name] = np.unique(sample_of(values))
         elif dtype.is_float_or_complex:
             has_unit_rows = self._evidence.has_unit_rows(name)
+            # The first float input is taken for the op's main data.
             self.floats[name] = ValidFloats(tensor, values, is_main=not self.floats, has_unit_rows=has_unit_rows)
         else:
             self._classify_integers(name)
@@ -79,27 +80,30 @@ class ValidInputs:
         indices = None
         if may_be_indices(self.recorded_call.values[name]):
             indices = ValidIndices(name, self.recorded_call, self._products, self._evidence)
+        # Integers are indices only if they fit within some size of the call, which is then one of their `bounds`.
         if indices is not None and indices.bounds:
             self.indices[name] = indices
         else:
             self.non_index_integers.append(name)
 
     def _equal_index_tensors(self) -> Iterable[tuple[str, str]]:
+        """Return the names of each input of indices that equals an earlier one, and of that earlier one."""
         values = self.recorded_call.values
         pairs = combinations(self.indices, 2)
         return ((second, first) for first, second in pairs if np.array_equal(values[first], values[second]))
 
     def _forbid_padding_in_tables(self) -> None:
-        """Draw no sentinels in a table, such as one of pages, if another input may say how much of each row is used.
+        """Draw no padding in a table of indices, if another input may say how much of each of its rows is read.
 
-        A sentinel is a negative index that stands for "none".
+        Padding is a negative index that stands for "no element". A `padding_index` of 0 means that there is none.
         """
         for name, indices in self.indices.items():
             if len(self.indices) > 1 and len(self.recorded_call.shapes[name]) > 1:
                 indices.padding_index = 0
 
     def _make_valid_arguments(self, ignored: Collection[IntArgumentPath]) -> ValidArguments:
-        # A measure is an input's largest index or, if it is sorted, its largest step. An argument may have to equal it.
+        # A measure is an input's largest index or, if it is sorted, its largest step from one index to the next. An
+        # integer argument may have to equal that number.
         measures = [IndexMeasure(name, of_steps=indices.is_sorted) for name, indices in self.indices.items()]
         return ValidArguments(self.recorded_call, measures, ignored)
 
@@ -108,7 +112,7 @@ class ValidInputs:
         self.arguments = self._make_valid_arguments(arguments)
 
     def note_ties(self, ties: Iterable[TiedSizes]) -> None:
-        # A tie's members are equal sizes, and its followers are unequal ones that change along with them.
+        """Take note of the dimensions. Each has equal sizes, and may have unequal ones that depend on them."""
         self.sizes_in_dimensions = {size for tie in ties for size in (*tie.equal_sizes, *tie.dependent_sizes)}
 
     def note_arithmetic_integers(self, name: str) -> None:
@@ -116,11 +120,11 @@ class ValidInputs:
         self.arithmetic_integers.add(name)
         if self.indices.pop(name, None):
             self.non_index_integers.append(name)
-            self._copies = dict(self._equal_index_tensors())
+            self._original_by_copy = dict(self._equal_index_tensors())
             self.arguments = self._make_valid_arguments(ignored=())
 
     def keep_values_of(self, name: str) -> None:
-        """Make an input one whose values cannot be made up."""
+        """Make an input fixed, so that no new values are drawn for it."""
         self.floats.pop(name, None)
         self.masks.pop(name, None)
         if name in self.non_index_integers:
@@ -135,9 +139,12 @@ class ValidInputs:
         return [name, *others]
 
     def related_index_tensors(self) -> Iterable[tuple[str, str]]:
-        """Yield the pairs of different index tensors of one shape, or lists whose lengths differ by one."""
+        """Yield the pairs of inputs of indices that may belong together, as the starts and the ends of ranges do.
+
+        The two have different values. They have the same shape, or are lists whose lengths differ by one.
+        """
         shapes = self.recorded_call.shapes
-        for first, second in combinations([name for name in self.indices if name not in self._copies], 2):
+        for first, second in combinations([name for name in self.indices if name not in self._original_by_copy], 2):
             are_lists = len(shapes[first]) == len(shapes[second]) == 1
             if shapes[first] == shapes[second] or (are_lists and abs(shapes[first][0] - shapes[second][0]) == 1):
                 yield first, second
@@ -145,10 +152,10 @@ class ValidInputs:
     def with_sizes(
         self, sizes: Mapping[SizeLocation, int], generator: Generator, is_only_for_reference: bool = False
     ) -> Variant | None:
-        """Return the recorded call at these sizes, or None if it cannot keep its habits there.
+        """Return the recorded call at these sizes, or None if it cannot be valid at them.
 
-        With `is_only_for_reference`, the call only asks the reference what it accepts. No kernel runs it, so its
-        indices may repeat.
+        With `is_only_for_reference`, the variant is used only to ask the op's trusted reference which sizes it accepts.
+        No kernel runs it, so its indices may repeat.
         """
         variant = self.recorded_call.with_sizes(sizes)
         if variant.sizes == self.recorded_call.sizes:
@@ -161,7 +168,9 @@ class ValidInputs:
         }
         changed_sizes = [size for size, value in variant.sizes.items() if value != self.recorded_call.sizes[size]]
         variant = _without_partial_overlaps(variant.with_values(values))
-        return self.with_new_indices(variant, generator, {}, is_only_for_reference, changed_sizes)
+        return self.with_new_indices(
+            variant, generator, styles={}, is_only_for_reference=is_only_for_reference, changed_sizes=changed_sizes
+        )
 
     def with_new_indices(
         self,
@@ -171,22 +180,25 @@ class ValidInputs:
         is_only_for_reference: bool = False,
         changed_sizes: Collection[SizeLocation] = (),
     ) -> Variant | None:
-        """Return the variant with all its indices drawn anew, or None if they cannot keep their habits.
+        """Return the variant with all its indices drawn anew, or None if there are no valid indices for it.
 
-        They are drawn evenly, unless `styles` has another style for an input.
+        They are drawn evenly from their range, unless `styles` names another way for an input, such as "repeated". The
+        integer arguments are then adjusted to fit, except for those among `changed_sizes`.
         """
         for name, indices in self.indices.items():
             if name in self.unchangeable_inputs:
                 values = variant.values[name] if indices.are_valid_in(variant) else None
-            elif name in self._copies and variant.shapes[name] == variant.shapes[self._copies[name]]:
-                values = variant.values[self._copies[name]].astype(variant.values[name].dtype)
+            elif (
+                name in self._original_by_copy and variant.shapes[name] == variant.shapes[self._original_by_copy[name]]
+            ):
+                values = variant.values[self._original_by_copy[name]].astype(variant.values[name].dtype)
             else:
                 style = styles.get(name, "even")
                 values = indices.draw(variant, generator, style, may_repeat=indices.may_repeat or is_only_for_reference)
             if values is None:
                 return None
             variant = variant.with_values({name: values})
-        if not all(self.indices[name].are_valid_in(variant) for name in self._copies):
+        if not all(self.indices[name].are_valid_in(variant) for name in self._original_by_copy):
             return None
         return self.arguments.fit(variant, {*self.sizes_in_dimensions, *changed_sizes})
 
@@ -199,17 +211,19 @@ class ValidInputs:
         return variant.with_values(fresh)
 
     def make_valid_again(self, variant: Variant, generator: Generator) -> Variant | None:
-        """Return a variant that was cut out of a valid one, with its habits restored. Return None if they cannot be."""
+        """Repair a variant that was made by cutting elements out of a valid one. Return None if that cannot be done."""
         if not self._allows_shapes_of(variant):
             return None
         variant = _without_partial_overlaps(variant)
         variant = variant.with_values(
             {name: floats.restore_structure(variant.values[name]) for name, floats in self.floats.items()}
         )
-        are_copies_equal = all(np.array_equal(variant.values[a], variant.values[b]) for a, b in self._copies.items())
+        are_copies_equal = all(
+            np.array_equal(variant.values[a], variant.values[b]) for a, b in self._original_by_copy.items()
+        )
         if are_copies_equal and all(indices.are_valid_in(variant) for indices in self.indices.values()):
             return self.arguments.fit(variant, self.sizes_in_dimensions)
-        return self.with_new_indices(variant, generator, {})
+        return self.with_new_indices(variant, generator, styles={})
 
     def _allows_shapes_of(self, variant: Variant) -> bool:
         keeps_unchangeable = all(
@@ -233,8 +247,9 @@ class ValidInputs:
 
 
 def _without_partial_overlaps(variant: Variant) -> Variant:
-    """Return the variant in which only identical views share memory. Others might overlap at the new sizes."""
+    """Return the variant in which only identical views share memory. Other views might overlap at the new sizes."""
     separated: dict[str, Tensor] = {}
+    # Each group has the tensors that share one block of memory. A tensor with `group=None` gets its own block.
     for group in storage_groups(variant.tensors):
         views = {(tensor.shape, tensor.strides, tensor.offset) for tensor in group.values()}
         if len(views) > 1 and variant.immovable_tensors.isdisjoint(group):

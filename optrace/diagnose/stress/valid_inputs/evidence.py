@@ -1,7 +1,8 @@
 """Finding the preconditions that an op does not state, but that all its recorded calls meet, and not by chance.
 
-A kernel may rely on them even if its reference would take other inputs. A framework's own op has none, since its
-contract is known. A `Case` is a recorded call, and a variant is a copy of one that has its values at hand.
+A kernel may rely on such a precondition, even if its trusted reference accepts other inputs. None are assumed for a
+framework's own op, since its documentation says what it accepts. A `Case` is a recorded call, and a `Variant` is a copy
+of one whose input values are in memory.
 """
 
 import math
@@ -22,10 +23,10 @@ from optrace.store.case import Case
 
 _MOST_CASES_READ = 64
 _MOST_ROWS_MEASURED = 4096
-_FEWEST_PERMUTED = 8  # Fewer random integers may form a permutation by chance.
-# A kernel that mishandles repeated indices has a common fault, so the evidence against repeats has to be strong.
+_SHORTEST_PERMUTATION = 8  # Fewer random integers may form a permutation by chance.
+# Mishandling repeated indices is a common bug, so repeats are avoided only if the evidence is very strong.
 _LARGEST_CHANCE_OF_NO_REPEATS = 1e-9
-_NORM_TOLERANCE = 1e-4  # Random weights of a wide layer often have norms within a hundredth of 1.
+_NORM_TOLERANCE = 1e-4  # This is tight, since random weights of a wide layer often have norms near 1.
 
 
 class EvidenceOfAllCalls:
@@ -37,15 +38,15 @@ class EvidenceOfAllCalls:
         self._is_builtin = adapters.is_builtin(recorded.record.op)
 
     def is_permutation(self, name: str) -> bool:
-        """Return whether the input has each integer below its size once, in an order other than the plain one."""
+        """Return whether the input has each integer below its size once, and is not simply counting up or down."""
         values = self._recorded.values[name]
-        is_shuffled = values.size >= _FEWEST_PERMUTED and not _are_runs(values.reshape(-1))
+        is_shuffled = values.size >= _SHORTEST_PERMUTATION and not _are_consecutive(values.reshape(-1))
         return is_shuffled and self._is_always_true(name, lambda values: are_permutations(values.reshape(-1)))
 
     def has_permuted_rows(self, name: str) -> bool:
-        """Return whether each row of the input is a permutation, and some have an order other than the plain one."""
+        """Return whether each row of the input is a permutation, and the rows do not all simply count up or down."""
         values = np.atleast_1d(self._recorded.values[name])
-        is_shuffled = values.shape[-1] >= _FEWEST_PERMUTED and not _are_runs(values)
+        is_shuffled = values.shape[-1] >= _SHORTEST_PERMUTATION and not _are_consecutive(values)
         return is_shuffled and self._is_always_true(name, are_permutations)
 
     def never_repeats(self, name: str) -> bool:
@@ -66,17 +67,17 @@ class EvidenceOfAllCalls:
         return not self._is_builtin and all(map(condition, self._values_in_all_calls(name)))
 
     def _values_in_all_calls(self, name: str) -> Iterator[Array]:
-        """Yield the input's values in the recorded call, and then in the other cases that have kept them."""
+        """Yield the input's values in the recorded call, and then in each other case that stores values for it."""
         yield np.atleast_1d(self._recorded.values[name])
         for case in islice(self._cases, _MOST_CASES_READ):
             tensor = case.record.tensors.get(name)
             if tensor is not None and tensor.has_values and tensor.count:
-                with suppress(Unsupported, CaseError):  # Replaying that case reports its damage.
+                with suppress(Unsupported, CaseError):  # A damaged case is reported later, when it is replayed.
                     yield np.atleast_1d(input_values(case, name))
 
 
 def is_distinct(values: Array) -> bool:
-    """Return whether no integer occurs twice. Negative ones, which stand for "none", do not count."""
+    """Return whether no integer occurs twice. Negative ones, which are padding, do not count."""
     present = values[values >= 0]
     return np.unique(present).size == present.size
 
@@ -86,7 +87,7 @@ def are_permutations(rows: Array) -> bool:
     return bool((np.sort(rows) == np.arange(rows.shape[-1])).all())
 
 
-def _are_runs(rows: Array) -> bool:
+def _are_consecutive(rows: Array) -> bool:
     """Return whether the integers of each row count up or down by one, as positions do."""
     steps = np.diff(rows.astype(np.int64))
     return bool((steps == 1).all() or (steps == -1).all())
@@ -95,7 +96,7 @@ def _are_runs(rows: Array) -> bool:
 def _chance_of_no_repeats(values: Array) -> float:
     """Return the probability that as many random integers from the same range would all differ."""
     present = values[values >= 0]
-    if _are_runs(present):  # A run is what a hand-written example has, whatever the op allows.
+    if _are_consecutive(present):  # Hand-written examples have consecutive indices, whatever the op allows.
         return 1.0
     choices = int(present.max()) - int(present.min()) + 1
     return float(np.prod(1 - np.arange(present.size) / choices))

@@ -1,6 +1,7 @@
-"""The habits of a float input: what is true of its recorded values, and what the op may therefore rely on.
+"""Drawing valid values for a float input: values that keep those properties of the recorded ones that an op may need.
 
-Examples are a variance that is never negative, boundaries that are sorted, and a matrix that is triangular.
+Examples are a variance that is never negative, boundaries that are sorted, and a matrix that is triangular. A *masked*
+value is a hugely negative one, such as -inf or -1e9, with which a model hides a score from a softmax.
 """
 
 import math
@@ -16,17 +17,17 @@ from optrace.model.elements import Array
 from optrace.model.record import Tensor
 
 _MOST_ELEMENTS_STUDIED = 1 << 22
-_MASK_VALUE = 8192  # A value below minus this, such as -inf or -1e9, is taken for a masked one.
+_MASKING_THRESHOLD = 8192  # A value below minus this counts as masked.
 _RELATIVE_NOISE = 0.03  # the relative change that keeps drawn values from repeating
 _FEWEST_FOR_A_PATTERN = 4  # Fewer elements may be sorted or equal by chance.
 
 
 def _is_masked(values: Array) -> Array:
-    return np.asarray(values.real < -_MASK_VALUE)
+    return np.asarray(values.real < -_MASKING_THRESHOLD)
 
 
 def is_mask(values: Array) -> bool:
-    """Return whether float values only switch things on and off: they are 0 and 1, or some are huge and repeat."""
+    """Return whether floats only switch things on and off: they are 0 and 1, or a few values of which one is masked."""
     distinct = np.unique(as_double(sample_of(values)))
     if distinct.tolist() == [0, 1]:
         return True
@@ -34,10 +35,10 @@ def is_mask(values: Array) -> bool:
 
 
 class ValidFloats:
-    """Draws new values for one float input, and changes any values so that they keep its habits.
+    """Draws new values for one float input, and changes any given values into valid ones.
 
-    The main input of a call is its first float input. That is the op's data, so it may take any sign and size.
-    With `has_unit_rows`, each row keeps the Euclidean norm 1.
+    `is_main` marks the call's first float input. That is taken for the op's data, so it may have any sign and
+    magnitude. With `has_unit_rows`, each row keeps the Euclidean norm 1.
     """
 
     def __init__(self, tensor: Tensor, values: Array, is_main: bool, has_unit_rows: bool) -> None:
@@ -45,14 +46,15 @@ class ValidFloats:
         sample = as_double(sample_of(values))
         is_masked = _is_masked(sample)
         has_masked = is_masked.any() and not is_masked.all() and np.unique(sample[is_masked]).size <= 2
-        self._masked = values if has_masked else None  # values among which some are masked, as logits may be
+        # The recorded values, if only some of them are masked. New values are masked in the same places.
+        self._values_with_masked = values if has_masked else None
         self.mask_value = float(sample[is_masked].real.min()) if has_masked else None
         self._sample = sample[~is_masked] if has_masked else sample
         finite = self._sample[np.isfinite(self._sample)].real
         self.is_constant = np.unique(finite).size <= 1
-        self.typical_magnitude = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0  # of a typical value
+        self.typical_magnitude = root_mean_square(self._sample[np.abs(self._sample) > 0]) or 1.0
         self._low, self._high = _range_of(tensor, finite, is_main)
-        self._is_whole = not (is_main or self.is_constant) and bool((finite == np.round(finite)).all())
+        self._has_whole_numbers = not (is_main or self.is_constant) and bool((finite == np.round(finite)).all())
         self._structure = _Structure(values, has_unit_rows) if values.size and not self.is_constant else None
 
     def draw(self, shape: tuple[int, ...], generator: Generator) -> Array:
@@ -61,28 +63,28 @@ class ValidFloats:
         if not self.is_constant:
             with np.errstate(all="ignore"):
                 values = values * (1 + _RELATIVE_NOISE * generator.standard_normal(shape))
-        if self._masked is not None and 0 not in shape:
-            masked = as_double(stretched(self._masked, shape))
+        if self._values_with_masked is not None and 0 not in shape:
+            masked = as_double(stretched(self._values_with_masked, shape))
             values = np.where(_is_masked(masked), masked, values)
         return self.make_valid(values)
 
     def allows(self, shape: tuple[int, ...]) -> bool:
-        """Return whether values of this shape can keep the habits."""
+        """Return whether there are valid values of this shape."""
         return self._structure is None or not shape or self._structure.allows_rows_of(shape[-1])
 
     def draw_normal(self, shape: tuple[int, ...], generator: Generator) -> Array:
-        """Return standard normal values in double precision. They keep no habits yet."""
+        """Return standard normal values in double precision. They are not valid until `make_valid` has changed them."""
         values = np.asarray(generator.standard_normal(shape))
         return values + 1j * generator.standard_normal(shape) if self._dtype.kind == "complex" else values
 
     def draw_other(self, values: Array, generator: Generator) -> Array:
-        """Return values of the usual size that differ from these, even if these were drawn by the same generator."""
+        """Return valid values of the usual magnitude that differ from these, even if the same seed drew these."""
         return self.make_valid(
             self.typical_magnitude * self.draw_normal(values.shape, generator) - as_double(values) / 2
         )
 
     def make_valid(self, values: Array) -> Array:
-        """Return values in the input's dtype that are like these, and keep the habits."""
+        """Return valid values in the input's dtype that are as like these as possible."""
         values = as_double(np.asarray(values))
         with np.errstate(all="ignore"):
             if self._dtype.kind == "float":
@@ -92,8 +94,8 @@ class ValidFloats:
             return np.asarray(values).astype(numpy_dtype(self._dtype.name))
 
     def restore_structure(self, values: Array) -> Array:
-        """Return values that were cut out of valid ones, with any habit restored that cutting can break."""
-        return self.make_valid(values) if self._structure and self._structure.is_special else values
+        """Make values valid again after elements were cut out, which can break a property like rows that sum to 1."""
+        return self.make_valid(values) if self._structure and self._structure.has_any_pattern else values
 
     def _within_range(self, values: Array) -> Array:
         if self._low >= 0:
@@ -105,7 +107,7 @@ class ValidFloats:
         limit = min(max(-self._low, self._high), self._dtype.max)
         if largest > limit:
             values = values * (limit / largest)
-        if self._is_whole:
+        if self._has_whole_numbers:
             values = np.round(values)
         return np.where(is_ordinary, np.clip(values, self._low, self._high), values)
 
@@ -126,7 +128,7 @@ def _range_of(tensor: Tensor, finite: Array, is_main: bool) -> tuple[float, floa
 
 
 class _Structure:
-    """How the elements of a tensor relate to each other, along its last axes."""
+    """How the elements of a tensor relate to each other in its rows or its matrices, such as being sorted."""
 
     def __init__(self, values: Array, has_unit_rows: bool) -> None:
         self._has_unit_rows = has_unit_rows
@@ -153,7 +155,7 @@ class _Structure:
         self._has_positive_diagonal = is_special_matrix and bool((_diagonal(rows).real > 0).all())
         self._has_unit_diagonal = is_special_matrix and bool((_diagonal(rows) == 1).all())
         # This says whether any of the flags above is true.
-        self.is_special = any(vars(self).values())
+        self.has_any_pattern = any(vars(self).values())
 
     def allows_rows_of(self, length: int) -> bool:
         """Return whether rows of this length can have the structure."""
@@ -163,7 +165,7 @@ class _Structure:
 
     def impose(self, values: Array) -> Array:
         """Return values like these that have the structure."""
-        if not self.is_special:
+        if not self.has_any_pattern:
             return values
         values = self._impose_on_rows(np.array(values))
         return self._impose_on_matrices(values) if values.ndim >= 2 and values.shape[-1] == values.shape[-2] else values

@@ -1,11 +1,11 @@
-"""The habits of an integer input that may hold indices, lengths or offsets: what the op may rely on in its values.
+"""Drawing valid values for an integer input that may hold indices, lengths or offsets.
 
-A variant is a copy of the call with other sizes or values. A *bound* is a size that the integers stay within. *Offsets*
-ascend to a *total*, which is one of the call's sizes, and *counts* add up to a total.
-A *sentinel* is a negative integer that stands for "none". `EvidenceOfAllCalls` tells what all the op's recorded calls
-have in common.
-A `SizeProduct` is one of the call's sizes, or the product of a few. A `Uniform` is a range that the case declares for
-the input.
+Values are valid if they keep the properties of the recorded ones on which the op may rely, such as being sorted. A
+*variant* is a copy of a recorded call with other sizes, layouts or values.
+
+A `SizeProduct` is one of the call's sizes, or the product of a few. A *bound* is such a product that the integers stay
+within. *Offsets* and *counts* split such a product, the *total*, into segments: offsets ascend to it, and counts add up
+to it. *Padding* is a negative integer that stands for "no element".
 """
 
 import math
@@ -21,7 +21,7 @@ from optrace.diagnose.variants.variant import Variant
 from optrace.model.distributions import Uniform
 from optrace.model.elements import Array
 
-# How integers are drawn: evenly, from a few values, from the ends of their range, or with sentinels among them.
+# How integers are drawn: evenly, from a few values, from the ends of their range, or with padding among them.
 IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends", "padding"]
 
 
@@ -29,28 +29,33 @@ _SHARE_OF_PADDING = 0.4
 
 
 def may_be_indices(values: Array) -> bool:
-    """Return whether integers may be indices. They are not if they are narrow, or have several negative values."""
+    """Return whether integers may be indices: they have at least 32 bits, and at most one negative value among them."""
     return values.itemsize >= 4 and np.unique(values[values < 0]).size <= 1
 
 
 class ValidIndices:
-    """Draws new values for one input of indices, lengths or offsets, and tells whether given ones keep its habits."""
+    """Draws new values for one input of indices, lengths or offsets, and tells whether given values are valid.
+
+    `products` are the possible bounds. `evidence` tells what all the op's recorded calls have in common.
+    """
 
     def __init__(self, name: str, recorded: Variant, products: list[SizeProduct], evidence: EvidenceOfAllCalls) -> None:
         self.name = name
         values = np.atleast_1d(recorded.values[name]).astype(np.int64)
         present = values[values >= 0]
         self._dtype = recorded.values[name].dtype
+        # The case may declare a range for the input, as a `Uniform` distribution.
         self._distribution = recorded.layouts[name].distribution
         self.highest = int(present.max(initial=0))
         self._lowest = int(present.min(initial=1))  # It is 1 if no integer is 0, as with lengths.
-        self.padding_index = int(values.min(initial=0))  # It is 0 if there is none.
+        self.padding_index = int(values.min(initial=0))  # It is 0 if the input has no padding.
         self.padding_share = float((values < 0).mean()) if values.size else 0.0
 
         # There is a bound for each size, or product of sizes, that the recorded integers fit in.
         self.bounds = bounds_on(self.highest, products, recorded)
         self.is_bound_confirmed = False  # The reference has shown that the integers are indices, and into what.
-        self._may_be_labels = np.unique(present).size > self.highest - self._lowest  # They use every value of a range.
+        # Labels use every value of a range.
+        self._may_be_labels = np.unique(present).size > self.highest - self._lowest
 
         self.is_sorted = (
             values.shape[-1] > 1 and self.padding_index == 0 and _is_sorted(values) and bool(np.ptp(values))
@@ -59,13 +64,16 @@ class ValidIndices:
         self.was_recorded_distinct = is_distinct(values)
         self._has_distinct_rows = values.ndim > 1 and not self.was_recorded_distinct and _has_distinct_rows(values)
         self._is_whole_permutation = evidence.is_permutation(name)
-        self.is_permutation = self._is_whole_permutation or evidence.has_permuted_rows(name)  # or each row is one
+        # The input is a permutation as a whole, or each of its rows is one.
+        self.is_permutation = self._is_whole_permutation or evidence.has_permuted_rows(name)
+        # If the integers are offsets or counts, these are the products that may be their total.
         self.segmented_sizes = [] if self.is_permutation else self._find_totals(values, recorded, products)
         self.are_offsets = bool(self.segmented_sizes) and self._starts_at_zero
         self.may_repeat = self.are_offsets  # The op has one right answer even if the integers repeat.
+        # The recorded calls show that the op's callers avoid repeats.
         self.never_repeats = self.is_permutation or (not self.are_offsets and evidence.never_repeats(name))
         # These are the sizes that equal a permutation's length. It may be a permutation of any of them.
-        self._permuted = [
+        self._permuted_sizes = [
             bound.product for bound in self.bounds if bound.product.value_in(recorded.sizes) == self.highest + 1
         ]
 
@@ -87,7 +95,7 @@ class ValidIndices:
         self._has_distinct_rows = False
 
     def largest_in(self, variant: Variant) -> int:
-        """Return the largest integer that the variant may hold. It is negative if there is none."""
+        """Return the largest integer that this input may hold in the variant. It is negative if no integer is valid."""
         within_bounds = min((bound.largest_in(variant.sizes) for bound in self.bounds), default=self.highest)
         if isinstance(self._distribution, Uniform):
             within_bounds = min(within_bounds, math.ceil(self._distribution.high) - 1)
@@ -97,7 +105,7 @@ class ValidIndices:
         return min(within_bounds, self.highest if self._may_be_labels else 2 * self.highest)
 
     def draw(self, variant: Variant, generator: Generator, style: IndexStyle, may_repeat: bool) -> Array | None:
-        """Return integers for the variant's shape and sizes, or None if none can keep the habits."""
+        """Return integers for the variant's shape and sizes, or None if there are no valid ones."""
         shape = variant.shapes[self.name]
         if self.is_permutation:
             values = self._draw_permutations(variant, generator)
@@ -110,7 +118,7 @@ class ValidIndices:
         return None if values is None else values.reshape(shape).astype(self._dtype)
 
     def are_valid_in(self, variant: Variant) -> bool:
-        """Return whether the variant's integers keep the habits."""
+        """Return whether this input's integers in the variant are valid."""
         values = np.atleast_1d(variant.values[self.name]).astype(np.int64)
         if self.is_permutation:
             rows = values.reshape(-1) if self._is_whole_permutation else values
@@ -129,13 +137,13 @@ class ValidIndices:
         return bool(is_in_range and is_in_order and starts_rightly and repeats_rightly and has_right_rows)
 
     def _total_in(self, variant: Variant) -> int | None:
-        """Return the total, or None if the sizes that it might be have come to differ."""
+        """Return the total. If several sizes may be the total, and they differ in this variant, return None."""
         segmented_sizes = {product.value_in(variant.sizes) for product in self.segmented_sizes}
         return segmented_sizes.pop() if len(segmented_sizes) == 1 else None
 
     def _can_permute(self, length: int, variant: Variant) -> bool:
         """Return whether a permutation of this length covers exactly the sizes that the recorded one did."""
-        return all(product.value_in(variant.sizes) == length for product in self._permuted)
+        return all(product.value_in(variant.sizes) == length for product in self._permuted_sizes)
 
     def _draw_permutations(self, variant: Variant, generator: Generator) -> Array | None:
         shape = variant.shapes[self.name]
@@ -222,10 +230,13 @@ def _draw_distinct(count: int, choices: int, generator: Generator, style: IndexS
 
 
 def _draw_distinct_rows(shape: tuple[int, ...], choices: int, generator: Generator, style: IndexStyle) -> Array:
-    """Return integers below `choices` that differ within each row. Rotating one such row gives all the others."""
+    """Return integers below `choices` that differ within each row.
+
+    One row is drawn. Each row is that one plus some number, modulo `choices`.
+    """
     row = _draw_distinct(shape[-1], choices, generator, style)
-    rotations = generator.integers(0, choices if style == "even" else 1, (*shape[:-1], 1))
-    return (row + rotations) % choices
+    shifts = generator.integers(0, choices if style == "even" else 1, (*shape[:-1], 1))
+    return (row + shifts) % choices
 
 
 def _is_sorted(values: Array) -> bool:

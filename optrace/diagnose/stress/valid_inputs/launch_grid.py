@@ -1,10 +1,11 @@
-"""Working out the grid of a kernel's launch, such as Triton's, for other sizes than the recorded ones.
+"""Working out the grid of a kernel launch, such as Triton's, for other sizes than the recorded ones.
 
-The case has only the grid's numbers, and not the code that computed them. So all the usual formulas are collected that
-give the recorded number. Other sizes are tried only where those formulas agree.
+The *grid* is the number of blocks that are launched along each axis. A case has only those numbers, and not the code
+that computed them. So all the usual formulas that give the recorded number are collected. Other sizes are tried only if
+those formulas agree on them. A *formula* is one `BlockCount`, or the product of two.
 
-A variant is a copy of the call with other sizes or values. An `IntArgumentPath` is the place of an integer among the
-call's arguments. A *formula* is one `BlockCount`, or the product of two.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An `IntArgumentPath` is the place of an
+integer among the call's arguments.
 """
 
 import math
@@ -16,7 +17,10 @@ from optrace.diagnose.variants.variant import Variant
 
 
 class BlockCount(NamedTuple):
-    """How many blocks cover the axes `start` to `stop` of a tensor. With no `block`, each element is a block."""
+    """How many blocks cover the axes `start` to `stop` of a tensor.
+
+    `block` is the argument that gives the block size. If it is None, each element is a block.
+    """
 
     tensor: str
     start: int
@@ -30,11 +34,11 @@ class BlockCount(NamedTuple):
 
 
 class LaunchGrid:
-    """The grid of a recorded call. `arguments` are its numbers among the call's arguments; a plain call has none."""
+    """The grid of a recorded call. `arguments` are the places of its numbers, and are empty if the call has no grid."""
 
     def __init__(self, recorded: Variant) -> None:
         self._recorded = recorded
-        # `integer_arguments` has the call's integer arguments, each under its place: the path to it in the case file.
+        # A case stores the grid under `params.grid`, beside the call's own arguments.
         self.arguments = [
             argument for argument in recorded.integer_arguments if argument.path[:2] == ("params", "grid")
         ]
@@ -44,6 +48,7 @@ class LaunchGrid:
         }
 
     def _block_counts(self) -> dict[BlockCount, int]:
+        """Return each block count that a formula may use, with its value in the recorded call."""
         recorded = self._recorded
         axis_sizes = {size for shape in recorded.shapes.values() for size in shape}
         blocks = [
@@ -66,9 +71,9 @@ class LaunchGrid:
         grid: dict[SizeLocation, int] = {}
         for argument, formulas in self._formulas.items():
             values = {math.prod(count.value_in(variant) for count in formula) for formula in formulas}
-            if (
-                self._recorded.integer_arguments[argument] == 1
-            ):  # It may be a constant, or a block size may be in the code.
+            # A recorded 1 may be a constant, so the formulas must give 1 too. If it is the grid's only number and no
+            # formula gives it, the block size may be hidden in the code. Then -1 marks the number as unknown.
+            if self._recorded.integer_arguments[argument] == 1:
                 values.add(1 if formulas or len(self.arguments) > 1 else -1)
             if len(values) != 1 or min(values) < 0:
                 return None
@@ -85,5 +90,5 @@ def _formulas_for(value: int, counts: dict[BlockCount, int]) -> list[tuple[Block
 
 
 def _may_overlap(first: BlockCount, second: BlockCount) -> bool:
-    """Return False only if two counts cover different axes of one tensor."""
+    """Return whether two counts may cover the same elements. Only different axes of one tensor surely do not."""
     return first.tensor != second.tensor or (first.start < second.stop and second.start < first.stop)
