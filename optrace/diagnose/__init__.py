@@ -1,1 +1,1 @@
-"""From a failure to its cause: comparing runs, finding NaNs, reducing cases, and timing kernels."""
+"""From a failure to its cause: comparing runs, finding NaNs, shrinking failed test cases, and timing kernels."""

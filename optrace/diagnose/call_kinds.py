@@ -1,7 +1,13 @@
-"""Telling modules, taps and ordinary ops apart, and deciding from those whether two runs can be compared call by call.
+"""Telling the kinds of logged calls apart, and deciding from the kinds whether two runs can be compared call by call.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A call's *operands* are its arguments and results. A
-*fingerprint* is the few numbers that `--stats` logs in place of a tensor's values.
+A call is of an ordinary op, or has one of these kinds:
+
+- "layer": a call of a module, such as PyTorch's `nn.Module`.
+- "tap": a value that the program recorded with `optrace.tap`.
+- "gradient": a recorded gradient of a module.
+- "hooks": a module's result after its forward hooks have run.
+
+A call's *operands* are its arguments and results.
 """
 
 import re
@@ -17,39 +23,41 @@ _KINDS_BY_FIRST_ARGUMENT = {"tapped": "tap", "gradient": "gradient", "hooked": "
 
 
 def kind_of_call(call: RecordedCall, operands: CallOperands) -> str | None:
-    """Return "layer" for a module's call, "tap", "gradient", "hooks", or None for any other op."""
-    if call.mode_3_signature is None:
+    """Return the kind of a call, or None if it is a call of an ordinary op."""
+    if call.event_log_summary is None:
         kind: str | None = layer_or_tap_kind(operands.record)
         return kind
-    # The log of mode 3 does not say the kind, but the name of the first argument shows it.
+    # The log has only a summary of this call, which does not say the kind. The name of the first argument shows it.
     names = {re.split(r"[.\[]", path)[0] for path in operands.inputs}
     return next((kind for name, kind in _KINDS_BY_FIRST_ARGUMENT.items() if name in names), None)
 
 
 def can_pair_calls(a: Iterable[RecordedCall], b: Iterable[RecordedCall]) -> bool:
-    """Return whether two runs make the same kinds of calls, so that each call can be compared with its like.
+    """Return whether two runs can be compared call by call. If not, they must be compared tensor by tensor.
 
-    They do not if each has ops that the other lacks, or if only one has some tap. Runs of nothing but modules
-    and taps are compared by their tensors too, since one module may do its work in several ways.
+    They cannot if each run has ops that the other lacks, or if only one run has some tap. Runs without ordinary ops
+    usually cannot either, since the same module may do its work in another way in each run.
     """
     calls_by_op_a = {call.context.op: call for call in a}
     calls_by_op_b = {call.context.op: call for call in b}
-    one_sided = calls_by_op_a.keys() ^ calls_by_op_b.keys()
-    if one_sided & calls_by_op_a.keys() and one_sided & calls_by_op_b.keys():
+    ops_of_one_run = calls_by_op_a.keys() ^ calls_by_op_b.keys()
+    if ops_of_one_run & calls_by_op_a.keys() and ops_of_one_run & calls_by_op_b.keys():
         return False
     kinds = {op: _read_kind(call) for op, call in (calls_by_op_a | calls_by_op_b).items()}
     if None in kinds.values():
-        return all(kinds[op] != "tap" for op in one_sided)
-    # Fingerprints show little of a tensor, so the calls' inputs are worth more here, if the modules do the same work.
+        return all(kinds[op] != "tap" for op in ops_of_one_run)
+    # The exception is runs of the same modules whose results have no stored values, as under `--stats`. Little is known
+    # of their tensors, so it helps to compare them call by call, which also uses each call's inputs.
     return (
         "tap" not in kinds.values()
-        and not one_sided
-        and all(_have_like_results_without_values(call, calls_by_op_b[op]) for op, call in calls_by_op_a.items())
+        and not ops_of_one_run
+        and all(_have_same_outputs_without_values(call, calls_by_op_b[op]) for op, call in calls_by_op_a.items())
     )
 
 
-def _have_like_results_without_values(a: RecordedCall, b: RecordedCall) -> bool:
-    results = [operands.outputs for operands in map(_describe, (a, b)) if operands is not None]
+def _have_same_outputs_without_values(a: RecordedCall, b: RecordedCall) -> bool:
+    """Return whether two calls have outputs of the same names, and at least one call has no stored values for them."""
+    results = [operands.outputs for operands in map(_read_operands_if_readable, (a, b)) if operands is not None]
     has_values = all(
         any(result.tensor and result.stored_values_id for result in outputs.values()) for outputs in results
     )
@@ -57,12 +65,12 @@ def _have_like_results_without_values(a: RecordedCall, b: RecordedCall) -> bool:
 
 
 def _read_kind(call: RecordedCall) -> str | None:
-    """Return what the call records, such as "layer" (a module) or "tap". It is None for an ordinary op."""
-    operands = _describe(call)
+    """Return the kind of a call, or None if it is a call of an ordinary op or cannot be read."""
+    operands = _read_operands_if_readable(call)
     return None if operands is None else kind_of_call(call, operands)
 
 
-def _describe(call: RecordedCall) -> CallOperands | None:
+def _read_operands_if_readable(call: RecordedCall) -> CallOperands | None:
     try:
         return describe_operands(call)
     except CaseError:

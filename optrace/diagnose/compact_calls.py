@@ -1,7 +1,10 @@
 """A run's logged calls in a form that is small enough for millions to fit in memory.
 
-A *run* is one execution of a recorded program. Each of its processes writes a `CallLog`, which lists its calls. In
-mode 3 they write one `EventLog` instead, and no cases. A fingerprint is a few numbers that stand for a tensor's values.
+A *run* is one execution of a recorded program. Usually each of its processes writes a `CallLog`, which lists its calls,
+and each call has a *case*: a file with its arguments and results. With `--mode 3`, the run writes no cases, and one
+`EventLog` has a summary of each call. A *rank* is one process of a distributed run.
+
+A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values.
 """
 
 import heapq
@@ -28,8 +31,9 @@ from optrace.store.log.recorded_scope import RecordedScope
 from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run, recorded_scope, run_names
 from optrace.store.log.tensor_summary import TensorSummary
 
-_SHARED_PATHS = 1 << 15  # A case that is called again is mostly called again soon.
-_ADDRESS_BITS = 2**64 - 1  # A damaged log may have any integer for an address.
+# Calls of one case share the string of its path. A case that repeats mostly does so soon, so a small cache is enough.
+_MOST_CACHED_PATHS = 1 << 15
+_ADDRESS_BITS = 2**64 - 1  # Addresses are cut to 64 bits, since a damaged log may have any integer for one.
 
 
 class CallContext(NamedTuple):
@@ -43,7 +47,7 @@ class CallContext(NamedTuple):
     thread: int
 
 
-class EventSignature(NamedTuple):
+class CallSummary(NamedTuple):
     """What an event log says of a call in place of a case. Many calls share one of these."""
 
     op: str
@@ -56,23 +60,24 @@ class LoggedFingerprints(msgspec.Struct, gc=False):
     """What `--stats` has logged of one call."""
 
     text: bytes  # the fingerprints, as JSON
-    addresses: "array[int]"  # of the call's input tensors, and then of its new ones
+    addresses: "array[int]"  # of the call's input tensors, and then of the tensors that it made
 
 
 class RecordedCall(msgspec.Struct, gc=False, eq=False):
     """A logged call without its times. Two of them are equal only if they are the same object."""
 
     context: CallContext
-    number: int  # in its process
+    number: int  # its place among the calls of its process
     parent_number: int | None  # the number of the call inside which this one was made
     status: CallStatus  # "ok", "raised" or "unfinished"
     case_path: str | None
     step: int = 0  # the step of the program, such as one of training, in which the call was made
     logged_fingerprints: LoggedFingerprints | None = None
-    mode_3_signature: EventSignature | None = None  # It is set only for a call in an event log, which has no case.
+    event_log_summary: CallSummary | None = None  # It is set only for a call in an event log, which has no case.
     partner: "RecordedCall | None" = None  # the same call in the other run, once `diff` has aligned two runs
 
     def json_row(self) -> dict[str, Any]:
+        """Return the fields that a command shows for this call under `--json`."""
         case_id = None
         if self.case_path is not None:
             case_id = self.case_path.rpartition("/")[2].removesuffix(".json")
@@ -94,18 +99,19 @@ class RecordedCall(msgspec.Struct, gc=False, eq=False):
 
 
 class CallSelection:
-    """The calls of one run that the user's path and options select. Reading them fills the public attributes.
+    """The calls of one run that the user has selected. `read` fills `called_ops` and `left_out`.
 
-    `scope` has the user's choice of steps, modules and ranks.
+    `path` is the folder, case or log that the user named. `ops` is the text of `--ops`, and `scope` has the user's
+    choice of steps, modules and ranks.
     """
 
     def __init__(self, logs: list[CallLog], path: Path, ops: str | None, scope: ChosenCalls = EVERY_CALL) -> None:
         self.logs = logs
         self.scope_filter = ScopeFilter(scope)
-        self.called_ops: set[str] = set()  # selected or not
+        self.called_ops: set[str] = set()  # every op that the run called, whether it is selected or not
         self.left_out = 0  # how many calls were not selected
         self._is_one_log = path.suffix == ".jsonl"
-        # how the selected cases' paths begin, if not all are
+        # The text that the path of each selected case begins with. It is empty if `path` selects all the cases.
         self._path_prefix = case_path_prefix(path) if logs else ""
         self._is_op_selected = cache(OpMask(ops).__contains__)  # An `OpMask` is the parsed text of `--ops`.
 
@@ -132,12 +138,12 @@ class CallSelection:
 
     def read(self) -> Iterator[RecordedCall]:
         """Yield the selected calls, in the order in which they ended."""
-        is_whole_scope = not self.scope_filter.scope
+        is_all_in_scope = not self.scope_filter.scope
         for call in self.read_all():
             op = call.context.op
             self.called_ops.add(op)
             context = call.context
-            is_in_scope = is_whole_scope or self.scope_filter.is_chosen(call.step, context.module, context.rank)
+            is_in_scope = is_all_in_scope or self.scope_filter.is_chosen(call.step, context.module, context.rank)
             if is_in_scope and self._is_op_selected(op) and (not self._path_prefix or self._is_under_path(call)):
                 yield call
             else:
@@ -155,15 +161,15 @@ class CallSelection:
         return call.case_path.startswith(self._path_prefix)
 
     def find_gaps(self) -> list[Gap]:
-        """Return the gaps: calls that the logs lack or have without a case, and ranks that have no log.
+        """Return what is missing from the logs: calls that were not logged or have no case, and ranks that have no log.
 
         Call this after `read`.
         """
         gaps = find_gaps(self.logs)
-        # A program often records only on rank 0, and the user may choose one log. Neither leaves a gap.
+        # Other ranks do not count as missing if only rank 0 has a log, which is common, or if the user named one log.
         if not self._is_one_log and any(log.header.rank for log in self.logs):
             lost_ranks = filter(self._is_rank_expected, self.ranks_without_log())
-            gaps += [Gap(f"rank {rank} has no log in this folder", None, 0, 0) for rank in lost_ranks]
+            gaps += [Gap(f"rank {rank} has no log in this folder", calls=None, rank=0, pid=0) for rank in lost_ranks]
         return gaps
 
     def _is_rank_expected(self, rank: int) -> bool:
@@ -184,7 +190,7 @@ class CallSelection:
 
 
 class EventSelection(CallSelection):
-    """The selected calls of one run in an event log, which is the file that mode 3 writes."""
+    """The selected calls of one run in an event log."""
 
     def __init__(self, log: EventLog, path: Path, ops: str | None, scope: ChosenCalls = EVERY_CALL) -> None:
         super().__init__([], path, ops, scope)
@@ -230,14 +236,14 @@ def list_runs(path: Path) -> list[str]:
 def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[RecordedCall]:
     """Yield the calls in their compact form. They share their equal parts, which would otherwise take most memory.
 
-    This runs for each of millions of calls, so the usual ones take no call of any other Python function.
+    This loop runs for millions of calls. For speed, it handles a usual call without calling another Python function.
     """
     shared_context = cache(_make_context)
-    shared_path = lru_cache(_SHARED_PATHS)(LoggedProcess.case_path)
-    shared_event = cache(EventSignature)
+    shared_path = lru_cache(_MOST_CACHED_PATHS)(LoggedProcess.case_path)
+    shared_summary = cache(CallSummary)
     for logged in logged_calls:
         process = logged.process
-        begin = logged.begin  # the line that was logged before the call ran
+        begin = logged.begin  # the line that was logged before the call ran; its `call` is the call's number
         end = logged.end  # the line after it
         context = shared_context(process, begin.op, begin.module, begin.file, begin.line, begin.thread)
         if end is not None and not end.raised:
@@ -245,12 +251,14 @@ def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[RecordedCall]
         else:
             call = RecordedCall(context, begin.call, begin.parent, logged.status, logged.case_path)
         call.step = begin.step
+        # `stats` has the fingerprints as JSON. `begin.at` and `end.at` have the addresses of inputs and of outputs.
         if end is not None and end.stats:
             addresses = [address & _ADDRESS_BITS for address in (*begin.at, *end.at)]
             call.logged_fingerprints = LoggedFingerprints(bytes(end.stats), array("Q", addresses))
-        if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:  # Only an event log has these.
+        # Only an event log has `summaries` of the input and output tensors. They are `UNKNOWN_TENSORS` if damaged.
+        if logged.summaries is not None and logged.summaries is not UNKNOWN_TENSORS:
             inputs, outputs = map(_without_addresses, logged.summaries)
-            call.mode_3_signature = shared_event(begin.op, inputs, outputs, logged.arguments())
+            call.event_log_summary = shared_summary(begin.op, inputs, outputs, logged.arguments())
         yield call
 
 

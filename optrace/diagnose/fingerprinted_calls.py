@@ -1,8 +1,9 @@
 """The operands of a logged call, with the fingerprints that `--stats` has logged in place of their values.
 
-An operand is one tensor or plain value among a call's inputs or outputs. A fingerprint is a few numbers that stand for
-a tensor's values. A call's `stats` has the fingerprints and the tensors' addresses. The rest is in the call's case, or,
-for a call that mode 3 logged, in its `event`. A `Record` is the content of a case.
+An *operand* is one tensor or plain value among a call's inputs or outputs. A *fingerprint* is a few numbers that stand
+for a tensor's values. The log has the fingerprints and the tensors' addresses. All else is in the call's *case*, which
+is a file whose content is a `Record`. A run with `--mode 3` writes no cases, and its *event log* has a summary of each
+call instead.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from optrace.diagnose.compact_calls import EventSignature, RecordedCall
+from optrace.diagnose.compact_calls import CallSummary, RecordedCall
 from optrace.diagnose.operands import CallOperands, Operand, operands_of_case, read_operands
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, UsageError
@@ -21,7 +22,8 @@ from optrace.runtime.fingerprints.reader import fingerprint_array
 from optrace.store.case import Case
 from optrace.store.log.tensor_summary import TensorSummary
 
-# A log does not say of which type a returned number was. It often comes from a float32 tensor's `item()`.
+# The description to assume for a number that a call returned. The log does not give its type, but such a number often
+# comes from a float32 tensor's `item()`.
 _RETURNED_NUMBER = Tensor("float32")
 
 
@@ -47,20 +49,21 @@ def read_fingerprinted(call: RecordedCall) -> CallOperands | None:
     outputs = {}
     for name, fingerprint in fingerprints.outputs.items():
         tensor = new_tensors.get(name) or record.tensors.get(name) or _RETURNED_NUMBER
+        # Each None stands for values that were not stored: those of a tensor, and that of a plain number.
         outputs[name] = Operand(described.case, name, None, tensor, None, fingerprint, addresses.get(name, 0))
     case = described.case
-    if fingerprints.random and not record.random:  # An event log says so only here.
+    if fingerprints.random and not record.random:  # In an event log, only the fingerprints say that an op is random.
         case = dataclasses.replace(case, record=msgspec.structs.replace(record, random=True))
     return CallOperands(case, inputs, name_sole_result(outputs))
 
 
 def name_sole_result(outputs: dict[str, Operand]) -> dict[str, Operand]:
-    """Return the outputs, with the path "result" for a sole output. It may be an input that the call returned."""
+    """Return the outputs. If there is only one, rename it to "result", even if it is an input that the call wrote."""
     return {"result": next(iter(outputs.values()))} if len(outputs) == 1 else outputs
 
 
 def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
-    """Return a numeric operand's fingerprint: from the log, or else from its values. None if there are neither."""
+    """Return an operand's fingerprint from the log, or else compute it from the values. None if neither is possible."""
     if operand.fingerprint is not None or not operand.has_values or not operand.is_numeric:
         return operand.fingerprint
     values = operand.read()
@@ -69,12 +72,12 @@ def fingerprint_of(operand: Operand) -> ValueFingerprint | None:
 
 def describe_operands(call: RecordedCall) -> CallOperands | None:
     """Return the call's operands without fingerprints, or None if its case is missing."""
-    if call.mode_3_signature is not None:
-        return _operands_of_event(call.mode_3_signature)
+    if call.event_log_summary is not None:
+        return _operands_of_summary(call.event_log_summary)
     return read_operands(call.case_path) if call.logged_fingerprints is None else _read_shared_operands(call.case_path)
 
 
-# A case without values stands for many calls, all through a run, so many such cases are worth keeping.
+# `read_operands` with a larger cache. Under `--stats`, a case has no values, so calls all through a run share it.
 _read_shared_operands = lru_cache(4096)(read_operands.__wrapped__)
 
 
@@ -86,18 +89,18 @@ def _with_fingerprint(operand: Operand, fingerprint: ValueFingerprint | None, ad
 
 
 @lru_cache(4096)
-def _operands_of_event(event: EventSignature) -> CallOperands:
-    """Return the operands of a call in an event log, by way of a case that says as much as the log does."""
+def _operands_of_summary(summary: CallSummary) -> CallOperands:
+    """Return the operands of a call in an event log. They belong to a case that is built in memory from the summary."""
     try:
-        arguments = msgspec.json.decode(event.arguments, type=dict[str, JsonNode])
-        inputs = _describe_tensors(event.inputs)
-        outputs = _describe_tensors(event.outputs)
+        arguments = msgspec.json.decode(summary.arguments, type=dict[str, JsonNode])
+        inputs = _describe_tensors(summary.inputs)
+        outputs = _describe_tensors(summary.outputs)
     except (msgspec.DecodeError, UsageError) as error:
         raise CaseError(f"its line in the log is damaged: {error}") from error
     arguments |= {name: {"tensor": name} for name in inputs}
-    outcome = CallOutcome([{"tensor": name} for name in outputs], outputs)
-    record = Record(OLDEST_FORMAT, event.op, kwargs=arguments, tensors=inputs, outcome=outcome)
-    return operands_of_case(Case(record, Path(event.op), event.op))
+    outcome = CallOutcome(result=[{"tensor": name} for name in outputs], tensors=outputs)
+    record = Record(format=OLDEST_FORMAT, op=summary.op, kwargs=arguments, tensors=inputs, outcome=outcome)
+    return operands_of_case(Case(record, path=Path(summary.op), id=summary.op))
 
 
 def _describe_tensors(summaries: tuple[TensorSummary, ...]) -> dict[str, Tensor]:

@@ -1,7 +1,10 @@
 """Finding the calls that made a tensor, by its address, when a log has no values to recognise it by.
 
-An operand is one of a call's inputs or outputs. Its `tensor` describes it, and its `address` is that of its first
-element. A tensor that unrecorded code has put into freed memory is mistaken for the result that lay there before.
+An `Operand` is one of a call's inputs or outputs. Its `tensor` describes it, and its `address` is that of its first
+element. A *note* is whatever the caller wants to remember about a result.
+
+An address can mislead: if unrecorded code puts a tensor into freed memory, that tensor is mistaken for the result that
+lay there before.
 """
 
 from bisect import bisect_left, bisect_right
@@ -12,11 +15,12 @@ from optrace.diagnose.operands import Operand
 
 Note = TypeVar("Note")
 
-_MOST_NOTES_READ = 64  # A cache that is filled slot by slot has a note for each slot.
+# The most notes that are returned for one input. A KV cache that is filled slot by slot has a note for every slot.
+_MOST_NOTES_READ = 64
 
 
 class _Stretch(NamedTuple, Generic[Note]):
-    """A range of addresses that one result has been written to, and that no later result has."""
+    """A range of addresses that one result was written to, and that no later result has overwritten."""
 
     start: int
     end: int
@@ -28,15 +32,16 @@ class MemoryMap(Generic[Note]):
     """Keeps a note about the latest result at each address, for each process and device."""
 
     def __init__(self) -> None:
-        self._starts: dict[tuple[int, str], list[int]] = defaultdict(list)  # sorted
-        self._stretches: dict[tuple[int, str], list[_Stretch[Note]]] = defaultdict(list)  # in the same order
+        # For each process id and device: the stretches by rising address, and the start of each in the same order.
+        self._stretches: dict[tuple[int, str], list[_Stretch[Note]]] = defaultdict(list)
+        self._starts: dict[tuple[int, str], list[int]] = defaultdict(list)
 
     def __bool__(self) -> bool:
         """Return whether there is any note."""
         return any(self._starts.values())
 
     def write(self, pid: int, operand: Operand, note: Note | None) -> None:
-        """Keep a note about a result. None says that nothing is known about its memory."""
+        """Keep a note about a result. If `note` is None, only forget the earlier notes about the result's memory."""
         tensor = operand.tensor
         if tensor is None or not operand.address:
             return
@@ -53,14 +58,14 @@ class MemoryMap(Generic[Note]):
         starts[first:stop] = [stretch.start for stretch in replacement]
 
     def read(self, pid: int, operand: Operand) -> list[Note]:
-        """Return the notes about the results that an input's memory has come from."""
+        """Return the notes about the earlier results that lie in an input's memory, and have the input's dtype."""
         tensor = operand.tensor
         if tensor is None or not operand.address:
             return []
         stretches = self._stretches[pid, tensor.device]
         first, stop = _find_overlap(self._starts[pid, tensor.device], stretches, *_range_of(operand))
-        latest = stretches[max(first, stop - _MOST_NOTES_READ) : stop]
-        return [stretch.note for stretch in latest if stretch.dtype == tensor.dtype]
+        overlapping = stretches[max(first, stop - _MOST_NOTES_READ) : stop]
+        return [stretch.note for stretch in overlapping if stretch.dtype == tensor.dtype]
 
 
 def _range_of(operand: Operand) -> tuple[int, int]:

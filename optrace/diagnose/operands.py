@@ -3,9 +3,9 @@
 An operand is one tensor, or one plain value such as a number or a string, among a call's arguments or results.
 The tables name each operand by its path in them, such as `x`, `options.scale` or `result[0]`.
 
-A case's `Record` is the content of its file. It has each argument and result as a `JsonNode`, which is nested JSON. A
-`Tensor` there is only a description. Its `role` is "out" if the call only writes it, and "scratch" if its values mean
-nothing.
+A `Case` is the file of one recorded call, and its `Record` is that file's content. The record has each argument and
+result as a `JsonNode`, which is nested JSON. A `Tensor` there is only a description. A tensor's `role` is "out" if the
+call only writes it, and "scratch" if its values mean nothing.
 """
 
 from collections.abc import Hashable
@@ -56,7 +56,10 @@ class Operand:
 
     @property
     def touched_rows(self) -> tuple[int, ...] | None:
-        """The rows that `read` returns, if the case has only those that the call touches, as of a paged KV cache."""
+        """The indices of the rows that `read` returns, or None if it returns all rows.
+
+        Of a tensor such as a paged KV cache, a case stores only the rows that the call touches.
+        """
         return self.tensor.touched_rows if self.tensor else None
 
     @property
@@ -116,8 +119,8 @@ def _output_trees(record: Record) -> dict[str, JsonNode]:
     In that JSON, `{"tensor": "x"}` stands for the tensor named x.
     """
     outcome = record.outcome or CallOutcome()  # how the call ended
-    # The results of such a call mean nothing. An allocation has no values, and a collective, such as an all-reduce,
-    # returns before it has filled its buffers.
+    # `uninitialised` says that the results mean nothing yet. That is so for an allocation such as `empty`, and for an
+    # op such as an all-reduce, which returns before it has filled its buffers.
     if record.uninitialised:
         return {}
     trees = {}
@@ -138,7 +141,7 @@ def _collect_operands(case: Case, trees: dict[str, JsonNode], tensors: dict[str,
             if isinstance(leaf, dict) and "tensor" in leaf:
                 tensor = tensors.get(leaf["tensor"])
                 if tensor is not None and tensor.role != "scratch":
-                    operands[path] = Operand(case, leaf["tensor"], _content_id(case, tensor), tensor)
+                    operands[path] = Operand(case, leaf["tensor"], _stored_values_id(case, tensor), tensor)
             else:
                 operands[path] = _plain_operand(case, path, leaf)
     return operands
@@ -149,12 +152,12 @@ def _is_dtype_or_device(node: JsonNode) -> bool:
     return isinstance(node, dict) and str(node.get("type")).endswith((".dtype", ".device", ".class"))
 
 
-def _content_id(case: Case, tensor: Tensor) -> str | None:
+def _stored_values_id(case: Case, tensor: Tensor) -> str | None:
     """Return a text that identifies the tensor's stored bytes, or None if its values were not kept."""
     if not tensor.has_values:
         is_empty = 0 in tensor.shape
         return "" if is_empty else None
-    # where the values are: in a file with the hash `xxh3`, in hex, or in a list of numbers
+    # The values are in a `file` whose hash is `xxh3`, in `hex` text, or in a list of `numbers`.
     stored = tensor.stored_values
     if stored.file is not None:
         return stored.xxh3 or str(case.path.parent / stored.file)
@@ -163,7 +166,7 @@ def _content_id(case: Case, tensor: Tensor) -> str | None:
 
 
 def _plain_operand(case: Case, path: str, leaf: JsonNode) -> Operand:
-    """Return the operand for a leaf that is not a tensor. An "omitted" or "unknown" leaf is a value not kept."""
+    """Return the operand for a leaf that is not a tensor. The keys "omitted" and "unknown" mark a value not stored."""
     if isinstance(leaf, dict) and ("omitted" in leaf or "unknown" in leaf):
         return Operand(case, path, stored_values_id=None)
     try:

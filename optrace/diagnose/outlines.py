@@ -1,8 +1,8 @@
-"""A quick look at a case's file, which settles most calls of a long run without reading the case in full.
+"""Quick checks of a case, which is the JSON file of one recorded call. Most calls of a long run need no other check.
 
-An *outline* has only the dtype, the shape and the stored values of each tensor. It is decoded ten times quicker than a
-case, which is checked in every way and then split into its arguments. Whenever an outline leaves any doubt, the caller
-must read the case itself, and that also reports any damage.
+A case's *outline* has only the dtype, the shape and the stored values of each tensor. Decoding an outline is ten times
+quicker than reading and validating the whole case. A check returns False whenever the outline leaves any doubt. The
+caller must then read the whole case, which also reports any damage.
 """
 
 import math
@@ -13,15 +13,15 @@ import msgspec
 import numpy as np
 
 _MOST_BYTES_READ = 1 << 16
-_QUICK_FLOATS = {name: np.dtype(name) for name in ("float32", "float64")}
+_CHECKED_FLOAT_DTYPES = {name: np.dtype(name) for name in ("float32", "float64")}
 _INTEGER_PREFIXES = ("int", "uint", "bool")
-# A case with any of these words may lack values, or have none that mean anything.
-_WORDS_OF_DOUBT = re.compile(rb'"(?:omitted|un(?:known|supported|initialised|finished)|raised)"')
+# A case with any of these words may lack some values, or its values may mean nothing.
+_SIGNS_OF_MISSING_VALUES = re.compile(rb'"(?:omitted|un(?:known|supported|initialised|finished)|raised)"')
 _NON_FINITE_NUMBER = b'"float"'  # A plain number is written as in `{"float": "nan"}` if it is not finite.
 
 
 class _ValuesOutline(msgspec.Struct, gc=False):
-    hex: str | None = None
+    hex: str | None = None  # the values themselves, if they are few
     xxh3: str | None = None  # the hash of a file that has the values
 
 
@@ -37,8 +37,8 @@ class _OutcomeOutline(msgspec.Struct, gc=False):
 
 
 class _CaseOutline(msgspec.Struct, gc=False):
-    outcome: _OutcomeOutline
-    tensors: dict[str, _TensorOutline] = {}
+    outcome: _OutcomeOutline  # what the call produced
+    tensors: dict[str, _TensorOutline] = {}  # the inputs
 
 
 _decode_outline = msgspec.json.Decoder(_CaseOutline).decode
@@ -56,7 +56,7 @@ def are_equal_with_values(path_a: str | None, path_b: str | None) -> bool:
     return text == _read_text(path_b)
 
 
-def is_plainly_finite(path: str | None) -> bool:
+def is_known_to_be_finite(path: str | None) -> bool:
     """Return True if a case is known to have the values of all its inputs and outputs, and no NaN or Inf among them."""
     text = b"" if path is None else _read_text(path)
     tensors = _read_outline(text)
@@ -77,8 +77,8 @@ def _read_text(path: str) -> bytes:
 
 
 def _read_outline(text: bytes) -> list[_TensorOutline]:
-    """Return the outlines of a case's tensors. Return none if the case is damaged, or may lack some values."""
-    if _WORDS_OF_DOUBT.search(text):
+    """Return the outlines of a case's tensors. The list is empty if the case is damaged, or may lack some values."""
+    if _SIGNS_OF_MISSING_VALUES.search(text):
         return []
     try:
         case = _decode_outline(text)
@@ -91,7 +91,7 @@ def _is_finite(tensor: _TensorOutline) -> bool:
     """Return True if a tensor is known to be finite. Only small ones, whose values are in the case itself, are read."""
     if tensor.dtype.startswith(_INTEGER_PREFIXES):
         return True
-    dtype = _QUICK_FLOATS.get(tensor.dtype)
+    dtype = _CHECKED_FLOAT_DTYPES.get(tensor.dtype)
     if dtype is None or tensor.values.hex is None:
         return False
     try:

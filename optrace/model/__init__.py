@@ -1,1 +1,4 @@
-"""The data types that describe a recorded call, and the protocols that adapters implement. Nothing here does I/O."""
+"""The data types that describe a recorded call, and the protocols through which optrace uses a framework.
+
+Nothing here does I/O.
+"""

@@ -1,7 +1,8 @@
 """Criteria, which say how close an output must be to the expected one.
 
-A metric is a measure of the error between two tensors. Criteria map the names of metrics to their thresholds. Empty
-criteria stand for optrace's default check. The metrics whose names start with `diff` come from Cambricon's mlu-ops.
+A metric is a measure of the error between two tensors. Criteria map the names of metrics to their thresholds. With
+empty criteria, optrace works out by itself how much error rounding can cause. The metrics whose names start with `diff`
+come from the tests of Cambricon's mlu-ops library. docs/criteria.md has the formula of each metric.
 """
 
 import math

@@ -12,7 +12,7 @@ from optrace.model.dtypes import DTYPES, dtype_named
 from optrace.model.errors import UsageError
 from optrace.model.layouts import axis_of, layout_named
 
-MAX_RANK = 64
+MAX_RANK = 64  # the most dimensions that a tensor may have
 INT32_LIMIT = 2**31
 _INT64_LIMIT = 2**63
 
@@ -20,7 +20,7 @@ _INT64_LIMIT = 2**63
 class CaseFileStruct(
     msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True
 ):
-    """The base class of the structs in a case file. A misspelt field is an error, and defaults are not written."""
+    """The base class of the structs in a test case's JSON file. Unknown fields are errors. Defaults are not written."""
 
 
 class Quantisation(CaseFileStruct, frozen=True):
@@ -46,7 +46,7 @@ class Descriptor(CaseFileStruct, frozen=True):
     layout: str = "ARRAY"
     onchip_dtype: str | None = None
     quantisation: Quantisation | None = None
-    stride_unit: int | None = None  # the bytes that `strides` count in, if they cannot count whole elements
+    stride_unit: int | None = None  # If a stride is not a whole number of elements: the unit of `strides`, in bytes.
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -73,7 +73,7 @@ class Descriptor(CaseFileStruct, frozen=True):
         is_row_major = strides == row_major_strides(self.shape) and self.stride_unit is None
         force_setattr(self, "strides", None if is_row_major else strides)
         if is_row_major and 0 not in self.shape:
-            return  # No distance is greater than `nbytes`, which is checked next.
+            return  # Such strides cannot overflow unless `nbytes` does, and the caller checks `nbytes`.
         byte_distances = (*self.byte_strides, *self.relative_byte_range)
         if max(map(abs, byte_distances)) >= _INT64_LIMIT:
             raise UsageError(f"strides {list(strides)} overflow 64 bits")

@@ -1,4 +1,7 @@
-"""Distributions, from which replay draws the values of a tensor if the case does not store them."""
+"""Distributions, from which a tensor's values are drawn when a test case does not store them.
+
+A test case's JSON file names the class of a distribution by its `tag`, under the key "kind".
+"""
 
 import math
 from typing import Literal, TypeAlias
@@ -41,8 +44,8 @@ class Constant(CaseFileStruct, frozen=True, tag="constant", tag_field="kind"):
 class MluOpsUniform(CaseFileStruct, frozen=True, tag="minstd", tag_field="kind"):
     """Uniform values that equal, bit for bit, those drawn by the tests of Cambricon's mlu-ops library.
 
-    The name is that of the C++ generator which those tests use. `high` may be below `low`. Values of int8 and int16
-    are rounded to the nearest integer, unless `floor` is set. Other integers are always rounded down.
+    The tag "minstd" is the name of the C++ random generator which those tests use. `high` may be below `low`. Values
+    of int8 and int16 are rounded to the nearest integer, unless `floor` is set. Other integers are always rounded down.
     """
 
     low: float | NonFinite

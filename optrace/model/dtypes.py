@@ -83,9 +83,10 @@ DTYPES = {
     )
 }
 
-_STORED_AS = {"int31": "int32", "float4_e2m1fn_x2": "uint8"}  # for the dtypes that neither NumPy nor ml_dtypes has
+# For each dtype that neither NumPy nor ml_dtypes has: the NumPy dtype that stores its elements.
+_STORED_AS = {"int31": "int32", "float4_e2m1fn_x2": "uint8"}
 
-_SPELLINGS = {
+_NAMES_BY_ALIAS = {
     **dict.fromkeys(("half", "fp16", "f16"), "float16"),
     **dict.fromkeys(("float", "fp32", "f32"), "float32"),
     **dict.fromkeys(("double", "fp64", "f64"), "float64"),
@@ -101,7 +102,7 @@ def dtype_named(spelling: str) -> DType:
     if spelling in DTYPES:
         return DTYPES[spelling]
     name = spelling.strip().lower().rpartition(".")[2].removeprefix("dtype_")
-    name = _SPELLINGS.get(name, name)
+    name = _NAMES_BY_ALIAS.get(name, name)
     if name not in DTYPES:
         raise UsageError(f"unknown dtype {spelling!r}{did_you_mean(name, DTYPES)}")
     return DTYPES[name]
@@ -110,7 +111,7 @@ def dtype_named(spelling: str) -> DType:
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return the NumPy dtype that stores this dtype's elements on the host."""
-    import numpy as np  # not at the top, because importing optrace with capture off must not import NumPy
+    import numpy as np  # not at the top, so that a program which records nothing need not load NumPy
 
     name = _STORED_AS.get(name, name)
     if name in np.sctypeDict:

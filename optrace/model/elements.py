@@ -1,10 +1,16 @@
-"""Viewing a tensor's elements in memory, and packing them into the bytes that a case stores.
+"""Viewing a tensor's elements in memory, and packing them into the bytes that a test case stores.
 
-A case stores elements in one of three orders:
+A `Tensor` here is only a description, and an `Array` has its values. The stored elements have one of three orders:
 
-Of some tensors, such as a paged KV cache, a call touches only a few rows of the first dimension. An array of such a
-tensor's values has just those rows, in row-major order. A `Tensor` here is only a description, and the arrays show raw
-memory, before any lazy conjugation or negation.
+- "memory": by rising address, without the gaps between elements. A broadcast element is stored once.
+- "rows": in row-major order.
+- "span": all the memory from the lowest element to the highest, with the gaps.
+
+Of some tensors, such as a paged KV cache, a call uses only a few rows of the first dimension: the `touched_rows`. An
+array of such a tensor's values has just those rows, and `cut_to_touched_rows` is the description of that array.
+
+PyTorch may only flag a tensor as negated or conjugated, and leave its memory unchanged. The arrays here show the
+memory. A tensor's `traits` are such flags.
 """
 
 from __future__ import annotations
@@ -50,7 +56,7 @@ def count_stored_elements(tensor: Tensor, order: ElementOrder) -> int:
         start, end = tensor.relative_byte_range  # the bytes that the elements lie in, counted from the first element
         whole_elements, spare_bytes = divmod(end - start, tensor.itemsize)
         return whole_elements + 1 if spare_bytes else whole_elements
-    return math.prod(_compact_shape(tensor))
+    return math.prod(_shape_without_broadcast(tensor))
 
 
 def most_compact_order(tensor: Tensor) -> ElementOrder:
@@ -85,7 +91,7 @@ def unpack_elements(data: Any, tensor: Tensor, order: ElementOrder = "memory") -
         return np.ndarray(tensor.shape, dtype, data, -start, tensor.byte_strides)
     # Undo the steps of `in_memory_order`, last first.
     axes = _axes_by_falling_stride(tensor.strides)
-    shape = _compact_shape(tensor)
+    shape = _shape_without_broadcast(tensor)
     array = np.ndarray([shape[axis] for axis in axes], dtype, data).transpose(np.argsort(axes))
     flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in tensor.strides)
     return np.broadcast_to(array[flips], tensor.shape)
@@ -102,7 +108,7 @@ def copy_elements(target: Array, values: Array, tensor: Tensor) -> None:
 
 
 def select_touched_rows(array: Array, tensor: Tensor) -> Array:
-    """Return a copy of the touched rows of `array`, which has the full shape, or else `array` itself."""
+    """Return a copy of the touched rows of `array`, which has all rows. If the tensor names no rows, return `array`."""
     return array if tensor.touched_rows is None else array[list(tensor.touched_rows)]
 
 
@@ -129,7 +135,7 @@ def _axes_by_falling_stride(strides: tuple[int, ...]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
-def _compact_shape(tensor: Tensor) -> tuple[int, ...]:
+def _shape_without_broadcast(tensor: Tensor) -> tuple[int, ...]:
     """Return the tensor's shape with each broadcast axis cut to one element."""
     axes = zip(tensor.shape, tensor.element_strides, strict=True)
     return tuple(size if stride else min(size, 1) for size, stride in axes)

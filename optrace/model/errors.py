@@ -12,19 +12,19 @@ class UsageError(OptraceError, ValueError):
 
 
 class CaseError(OptraceError):
-    """A file that cannot be read as cases. The message names the file and the cause."""
+    """A file that cannot be read as test cases. The message names the file and the cause."""
 
 
 class Unsupported(OptraceError):
-    """Raised by an implementation to decline a case, which is then `skipped` with this reason."""
+    """Raised by a kernel that cannot run a test case. The case is then reported as `skipped`, with this message."""
 
 
 class MissingDtype(Unsupported):
-    """The error for a device that has no tensors of some dtype, as Apple's MPS has none of float64."""
+    """Raised when a device does not support a dtype. For example, Apple's MPS does not support float64."""
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
-    """Return a clause for the end of a message that lists the candidates close to `name`, or "" if none is."""
+    """Return a text like " (did you mean x?)" with the candidates that are close to `name`, or "" if none is close."""
     from difflib import get_close_matches  # not at the top, so that importing optrace stays quick
 
     matches = get_close_matches(name, list(candidates))

@@ -1,6 +1,7 @@
 """Layouts, which name the axes of a tensor with one letter each.
 
-N is the batch, C the channels, D the depth, H the height and W the width. The layout `ARRAY` names no axes.
+N is the batch, C the channels, D the depth, H the height, W the width, T the time and L the length. The layout `ARRAY`
+names no axes.
 """
 
 import sys
@@ -8,7 +9,7 @@ import sys
 from optrace.model.errors import UsageError
 
 LAYOUTS = ("ARRAY", "NCHW", "NHWC", "HWCN", "NDHWC", "NCDHW", "TNC", "NTC", "NLC", "NC", "NCL")
-AXES = ("N", "C", "D", "H", "W")
+AXES = ("N", "C", "D", "H", "W")  # the axes that can be looked up by their letter
 
 
 def layout_named(spelling: str) -> str:
@@ -16,7 +17,8 @@ def layout_named(spelling: str) -> str:
     name = spelling.strip().upper().removeprefix("LAYOUT_")
     if name not in LAYOUTS:
         raise UsageError(f"unknown layout {spelling!r}; the layouts are {', '.join(LAYOUTS)}")
-    return sys.intern(name)  # a default is left out of case files only if it is the very same object
+    # The JSON encoder leaves out a field only if its value is the very same object as the field's default.
+    return sys.intern(name)
 
 
 def axis_of(layout: str, axis: str, rank: int) -> int:

@@ -1,11 +1,12 @@
-"""The mask, which chooses the ops to record or to select, as in `"conv;+nn.linear;-debug.*"`.
+"""The op mask: the user's list of the ops to record or to read, as in `"conv;+nn.linear;-debug.*"`.
 
-A mask is a list of entries. Each is a name or a pattern, and may have a sign: `-` leaves the op out, and `+` asks for
-its values too. A pattern has the wildcards `*` or `?`, or is the word `all`.
+A mask is a list of entries. Each is a name or a pattern, and may have a sign. `-` leaves the op out. `+` selects the
+op, and asks that its tensors' values be recorded as well as their shapes. A pattern has the wildcards `*` or `?`, or is
+the word `all`. An op that no entry matches is selected only if the mask is empty or some entry has a sign.
 
 An op whose name has three or more dotted parts belongs to a family, which is its name without the last part. An entry
-for the family covers all its members: `lib.add` matches `lib.add.scalar` and `lib.add.tensor`. A name of two parts
-has no family, so `Cache` does not match the method `Cache.update`.
+for the family covers all its members: `lib.add` matches `lib.add.scalar` and `lib.add.tensor`. A name of two parts has
+no family, so `Cache` does not match the method `Cache.update`.
 """
 
 import re
@@ -42,15 +43,15 @@ class OpSelection(NamedTuple):
     """What the mask says about one op."""
 
     selected: bool
-    wants_values: bool = False  # its entry has a `+`
-    by_exact_name: bool = False  # its entry is a name, and not a pattern
+    wants_values: bool = False  # The entry that matches the op has a `+`.
+    by_exact_name: bool = False  # That entry is a name, and not a pattern.
 
 
 class OpMask:
     """A parsed mask. `op in mask` tells whether it selects the op."""
 
     def __init__(self, ops: MaskLike = None) -> None:
-        """`ops` is a list of entries, or one string with `;` between them. An empty mask selects every op."""
+        """Parse `ops`, which is a list of entries, or one string with `;` between the entries."""
         if isinstance(ops, str):
             ops = ops.split(";")
         texts = [text.strip() for text in ops or ()]
@@ -60,7 +61,8 @@ class OpMask:
     def entry_for(self, op: str) -> MaskEntry | None:
         """Return the entry that decides about this op, if any matches.
 
-        The op's full name comes before its family's, which comes before a pattern. Among equals, the first wins.
+        An entry with the op's full name wins over one with its family's name, and that wins over a pattern. Of two
+        entries of the same sort, the earlier wins.
         """
         matches = (entry for entry in self.entries if entry.matches(op))
         return min(matches, key=lambda entry: (entry.is_pattern, entry.name != op), default=None)

@@ -11,12 +11,13 @@ from typing import Any
 from optrace.model.errors import UsageError
 from optrace.model.record import JsonNode
 
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # how deeply containers may be nested
 
 SEQUENCE_TAGS = ("tuple", "set", "frozenset", "slice", "range")
 DICT_TAGS = ("dict", "ordered_dict")
 
-# What an "omitted" node has, in place of a type's name, if it stands for a string that was not saved, for privacy.
+# A node such as `{"omitted": "float"}` stands for a value that was not saved, and names its type. If a string was left
+# out for privacy, the node has one of these texts in place of the type's name.
 WITHHELD_CREDENTIAL = "withheld credential"
 WITHHELD_TEXT = "withheld text"
 
@@ -64,7 +65,8 @@ def container_items(node: JsonNode) -> list[tuple[str, JsonNode]] | None:
         return [(path_suffix_for_key(key), item) for key, item in mapping_items(node[tag])]
     if tag in ("object", "namedtuple"):
         return [(f".{name}", item) for name, item in node["fields"].items()]
-    if tag == "type" and not node["type"].endswith(".scalar"):  # a framework's scalar counts as one value
+    # The tag "type" wraps a value of a framework's class, such as a dtype. A wrapped scalar counts as a single value.
+    if tag == "type" and not node["type"].endswith(".scalar"):
         return [("", node["value"])]
     return None
 
@@ -75,7 +77,10 @@ def path_suffix_for_key(key: JsonNode) -> str:
 
 
 def mapping_items(items: dict[str, JsonNode] | list[Any]) -> list[tuple[JsonNode, JsonNode]]:
-    """Return a mapping's keys and values. In JSON it is an object if all keys are strings, and else a list of pairs."""
+    """Return a mapping's keys and values.
+
+    `items` is a JSON object if all the keys are strings. Otherwise it is a list of `[key, value]` pairs.
+    """
     if isinstance(items, dict):
         return list(items.items())
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in items):
@@ -84,7 +89,7 @@ def mapping_items(items: dict[str, JsonNode] | list[Any]) -> list[tuple[JsonNode
 
 
 def leaf_nodes(node: JsonNode, path: str = "", depth: int = 0) -> Iterator[tuple[str, JsonNode]]:
-    """Yield the path and the node of everything in the tree that is no container. Each path starts with `path`."""
+    """Yield the path and the node of each leaf, which is a node that is no container. Paths start with `path`."""
     if depth > MAX_DEPTH:
         raise UsageError(f"arguments nest deeper than the limit of {MAX_DEPTH}")
     items = container_items(node)

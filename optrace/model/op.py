@@ -1,6 +1,6 @@
 """`Op` and `Arg`, which say what is known about an operator and its arguments before it is called.
 
-This module loads while capture is off, so it imports only the standard library.
+Every program that imports optrace loads this module, so it must not import NumPy or any other large package.
 """
 
 import math
@@ -23,10 +23,13 @@ Role: TypeAlias = Literal["in", "out", "inout", "scratch", "context"]
 class Arg:
     """Hints about one argument of an op: facts that optrace cannot see in the argument itself.
 
-    `range` (low included, high not) or `gaussian` (mean, standard deviation) says how to generate values
-    that were not kept. `real` marks values that cannot be made up, such as indices. `position`, `scale` and
-    `offset` describe a quantised tensor, in which a stored `q` stands for `(q - offset) * 2**position / scale`.
-    `layout` names the axes, as in `"NCHW"`. `onchip_dtype` is the dtype in which the kernel computes, if it differs.
+    To replay a call, optrace generates random values for each tensor whose values were not recorded. `range` (low
+    included, high not) or `gaussian` (mean, standard deviation) says how to generate them. `real` says that the
+    argument needs its real values, because random ones would be invalid, as with indices.
+
+    `position`, `scale` and `offset` describe a quantised tensor, in which a stored `q` stands for `(q - offset) *
+    2**position / scale`. `layout` names the axes, as in `"NCHW"`. `onchip_dtype` is the dtype in which the kernel
+    computes, if that differs from the argument's dtype.
 
     `rows` has the indices, along the first dimension, of the rows that the call touches, such as its pages of a KV
     cache. Only those rows are recorded. It may be an integer tensor of any shape, a boolean mask, or nested lists.
@@ -41,7 +44,7 @@ class Arg:
     position: int = 0
     scale: float = 1.0
     offset: int = 0
-    # Hints that differ only in their indices are equal, so that a new page table does not make a new kind of call.
+    # `==` ignores the indices, so that calls which differ only in the rows they touch can share one description.
     rows: Any = field(default=None, compare=False)
     has_rows: bool = field(default=False, init=False, repr=False)
 
@@ -70,7 +73,7 @@ class Arg:
         fields["has_rows"] = self.rows is not None
 
     def without_indices(self) -> "Arg":
-        """Return an equal hint that does not refer to the program's tensor of indices, and so can be kept for long."""
+        """Return an equal hint with `rows=None`, which does not keep the program's tensor of indices alive."""
         hint = object.__new__(Arg)  # this runs on every call, and the constructor would check each field again
         vars(hint).update(vars(self), rows=None)
         return hint
@@ -89,37 +92,39 @@ Hints: TypeAlias = Mapping[str, Arg]  # by the argument's name
 
 @dataclass(eq=False)
 class Op:
-    """An operator that can be recorded. `@optrace.op` or an adapter makes it once, and uses it for every call."""
+    """An operator that can be recorded. It is made once, by `@optrace.op` or for a framework's op, and then reused."""
 
     name: str
     source: str = ""  # "module:qualname" of the function. It is only a label, and is never imported.
     parameters: tuple[str, ...] = ()  # names of the positional arguments
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    hints: Hints | Callable[..., Hints] = field(default_factory=dict)  # a function gets each call's arguments
+    # The hints, or a function that takes each call's arguments and returns the hints for that call.
+    hints: Hints | Callable[..., Hints] = field(default_factory=dict)
     criteria: Criteria = field(default_factory=dict)  # how close its outputs must be to the expected ones
-    meta: Mapping[str, Any] = field(default_factory=dict)  # free-form notes, which are copied into its cases
+    meta: Mapping[str, Any] = field(default_factory=dict)  # free-form notes, which are copied into each recorded call
     random: bool = False  # its outputs depend on a random generator
     uninitialised: bool = False  # its outputs are uninitialised memory
-    real_integers: bool = False  # its integer and boolean tensors cannot be made up, as with `Arg(real=True)`
-    declares_writes: bool = False  # its hints name every input that it writes, except statistics like batch norm's
+    real_integers: bool = False  # each of its integer and boolean tensors counts as having `Arg(real=True)`
+    declares_writes: bool = False  # every input that it writes has a hint that says so
     on_request: bool = False  # it is recorded only if the user selects it by name, not by a pattern
-    framework: str | None = None  # the framework that dispatches it, whose settings matter even without tensors
+    # The framework that dispatches it. That framework's settings are recorded even if a call has no tensors.
+    framework: str | None = None
     class_name: str | None = None  # the qualified name of the class in whose body its function was defined
 
     @property
     def is_frameworks_own(self) -> bool:
-        """Whether a framework dispatches the op, as PyTorch does `aten.add`. A decorated function is the user's."""
+        """Whether a framework dispatches the op, as PyTorch does `aten.add`. It is false for a decorated function."""
         return self.framework is not None
 
     def is_called_on(self, first_argument: object) -> bool:
-        """Return whether the op is a method, and its first argument is the instance, whatever that is named."""
+        """Return whether the op is a method of `first_argument`, even if its first parameter is not named `self`."""
         if self._starts_with_self:
             return True
         return any(cls.__qualname__ == self.class_name for cls in type(first_argument).__mro__)
 
     @cached_property
     def _starts_with_self(self) -> bool:
-        """Whether the first parameter is `self`. In a framework's own ops, that is an ordinary argument."""
+        """Whether the first parameter is a method's `self`. In ops like `aten.add`, `self` is an ordinary argument."""
         return self.parameters[:1] == ("self",) and self.framework is None
 
     @cached_property

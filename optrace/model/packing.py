@@ -1,4 +1,7 @@
-"""The layout of a tensor set, which is a grid of tensors that lie one after another in one buffer."""
+"""The layout of a tensor set, which is a grid of tensors that lie one after another in one buffer.
+
+A `Descriptor` gives one tensor's dtype, shape, strides and offset in bytes.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

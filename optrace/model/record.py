@@ -1,6 +1,7 @@
 """The content of a case file. A case is one call of an op, with its arguments and how it ended.
 
-A `Tensor` is the description of one of the call's tensors. docs/formats.md describes each field.
+A `Tensor` is the description of one of the call's tensors. To *replay* a case is to run its call again, on the recorded
+op or on another implementation of that op. docs/formats.md describes each field.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -14,17 +15,19 @@ from optrace.model.distributions import Distribution, MluOpsUniform
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
-OLDEST_FORMAT = 1  # the format version of call logs, and of every case that needs nothing newer
-MAX_WORLD_SIZE = 1024
+OLDEST_FORMAT = 1  # the version of the file format that logs have, and that cases have unless they use newer features
+MAX_WORLD_SIZE = 1024  # the most processes that may run one case together
 
 JsonNode: TypeAlias = Any  # an argument or a result as JSON, in which `{"tensor": "x"}` stands for the tensor named x
 
-# A flag that a framework keeps on a tensor, and that replay restores.
+# A flag that a framework keeps on a tensor, and that replay restores. "conj" and "neg" say that the values in memory
+# have yet to be conjugated or negated. A "host" tensor stays on the CPU, whatever device the case is replayed on.
 Trait: TypeAlias = Literal[
     "big_endian", "readonly", "conj", "neg", "requires_grad", "non_leaf", "parameter", "weak_type", "host"
 ]
 
-# The order of stored elements: by address without gaps, row-major, or by address with the gaps.
+# The order in which a tensor's elements are stored. "memory" is by address, without the gaps between elements. "rows"
+# is row-major order. "span" is by address, with the gaps.
 ElementOrder: TypeAlias = Literal["memory", "rows", "span"]
 
 
@@ -49,7 +52,7 @@ class Sharding(CaseFileStruct, frozen=True):
 
 
 class Rows(CaseFileStruct, frozen=True):
-    """The rows of a tensor's first dimension that a call touches. A case keeps no others."""
+    """The rows of a tensor's first dimension that a call reads or writes. A case stores the values of only these."""
 
     indices: tuple[int, ...] | None = None  # ascending; None if they were not kept, as in a case without values
     is_copy: bool = False  # the tensor is a result, and its other rows are those of an input of the same shape
@@ -57,18 +60,19 @@ class Rows(CaseFileStruct, frozen=True):
 
 
 class Tensor(Descriptor, frozen=True):
-    """A tensor in a case: its descriptor, the memory that it shares with others, hints for replay, and its values."""
+    """A tensor in a case. To the dtype, shape and strides of a `Descriptor`, it adds values and hints for replay."""
 
-    framework: str | None = None
+    framework: str | None = None  # such as "torch"
     traits: tuple[Trait, ...] = ()
     sharding: Sharding | None = None
-    group: str | None = None  # the tensor whose storage it shares; `offset` counts from that storage's start
+    # The name of the tensor whose storage it shares. Its `offset` then counts from the start of that storage.
+    group: str | None = None
     role: Role | None = None  # whether the call reads it, writes it, or uses it as scratch space
-    real: bool = False  # its values cannot be made up, as with indices
+    real: bool = False  # Replay needs its real values, because random ones would be invalid, as with indices.
     distribution: Distribution | None = None  # how to generate the values if they are not stored
-    criteria: Criteria | None = None
-    unsupported: str | None = None  # why no tensor like it can be built
-    values: StoredValues | list[Any] | None = None  # a bare list is short for `numbers`
+    criteria: Criteria | None = None  # for an output: how close another implementation's values must be
+    unsupported: str | None = None  # the reason why replay cannot rebuild this tensor, if it cannot
+    values: StoredValues | list[Any] | None = None  # A bare list is short for `StoredValues(numbers=...)`.
     rows: Rows | None = None  # if this has indices, then `values` has only those rows
 
     @property
@@ -114,7 +118,7 @@ class CallOutcome(CaseFileStruct, frozen=True):
     stored: dict[str, JsonNode] = field(default_factory=dict)  # tensors that the call put into its arguments, by path
     raised: str | None = None  # the exception, as text
     unfinished: bool = False  # the process ended during the call
-    ignored: str | None = None  # why the outputs' values are not the expected ones
+    ignored: str | None = None  # the reason why replay must not compare its outputs with these values
 
 
 def positional_names(names: tuple[str, ...], count: int) -> tuple[str, ...]:
@@ -127,21 +131,22 @@ def positional_names(names: tuple[str, ...], count: int) -> tuple[str, ...]:
 class Record(CaseFileStruct, frozen=True):
     """All that a case file says about one call."""
 
-    format: int
+    format: int  # the version of the file format
     op: str
-    source: str = ""
+    source: str = ""  # "module:qualname" of the recorded function
     names: tuple[str, ...] = ()  # of the positional arguments
     args: list[JsonNode] = field(default_factory=list)
     kwargs: dict[str, JsonNode] = field(default_factory=dict)
-    params: dict[str, JsonNode] = field(default_factory=dict)  # passed only to an implementation that names them
+    # Extra arguments, which are passed only to an implementation that has parameters with these names.
+    params: dict[str, JsonNode] = field(default_factory=dict)
     state: dict[str, dict[str, Any]] = field(default_factory=dict)  # each framework's settings, such as autocast
-    criteria: Criteria = field(default_factory=dict)
-    random: bool = False
-    uninitialised: bool = False
-    flat: bool = False  # the case came from a format with no signature, only lists of inputs, outputs and params
-    world_size: int = 0  # how many ranks run a collective case, each with tensors like these; else 0
-    meta: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    criteria: Criteria = field(default_factory=dict)  # how close the outputs must be to the recorded ones
+    random: bool = False  # The op draws random numbers, so its outputs are not compared.
+    uninitialised: bool = False  # The outputs are uninitialised memory, so they are not compared.
+    flat: bool = False  # The case only lists inputs, outputs and `params`, and does not say how to pass them to the op.
+    world_size: int = 0  # for an op such as all-reduce, how many processes run the case together; 0 for other ops
+    meta: dict[str, Any] = field(default_factory=dict)  # free-form notes
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # the input tensors, by name
     outcome: CallOutcome | None = None
 
     def __post_init__(self) -> None:
@@ -184,6 +189,6 @@ class Record(CaseFileStruct, frozen=True):
             tensor.has_values
             or tensor.role == "out"
             or 0 in tensor.shape
-            or isinstance(tensor.distribution, MluOpsUniform)
+            or isinstance(tensor.distribution, MluOpsUniform)  # This distribution always has a seed.
             for tensor in self.tensors.values()
         )

@@ -1,13 +1,15 @@
 """Aligning two runs: giving each call its partner, which is the same call in the other run.
 
-Calls are paired in passes. The first pass uses the strongest evidence, such as equal inputs. The calls that lie between
-two of its pairs are left to the next pass, which uses weaker evidence, and so on. In this module `a` and `b` are calls
-of run A and of run B. A call's key is a value by which a pass recognises it, such as a hash of its inputs.
+Calls are paired in passes. Each pass gives every call a *key*, such as a hash of its inputs, and pairs calls that have
+equal keys. The first pass uses the strongest evidence. The calls that lie between two of its pairs are left to the next
+pass, which uses weaker evidence, and so on. `MatchKeys` has a method for each kind of key:
 
-A call's context says which op it called, from where, and in which thread. Its input trends say how a few elements of
-each input rise and fall, which rounding seldom changes.
+- `content_digest` is a hash of the call's inputs and outputs.
+- `input_values` is a hash of its exact inputs.
+- `value_trends` says how a few of its values rise and fall, which rounding seldom changes.
+- The others are made of its op, its input shapes, its module (a layer of the model) or its site (a `file:line`).
 
-A `RecordedCall` is one call as its run's log lists it. A *rank* is one process of a distributed run.
+In this file, `a` and `b` are calls of run A and of run B. A *rank* is one process of a distributed run.
 """
 
 from collections import Counter, defaultdict
@@ -33,7 +35,7 @@ _KeyFunction: TypeAlias = Callable[[RecordedCall], Hashable]
 
 
 class _PairingPass(NamedTuple):
-    """One way to pair calls: a key for each call, and a way to match two sequences of such keys."""
+    """One way to pair calls. `match_keys` takes two sequences of keys, and gives pairs of positions with equal keys."""
 
     key: _KeyFunction
     match_keys: Callable[[Keys, Keys], Matches]
@@ -44,13 +46,10 @@ class _PairingPass(NamedTuple):
 
 
 def align_runs(a: _Calls, b: _Calls) -> None:
-    """Set the `partner` of each call that both runs made. Partners always have the same rank.
-
-    `MatchKeys` has a method for each kind of key. `case_name` is the strongest, since it is a hash of a call's inputs
-    and outputs. Each `match_...` function takes two sequences of keys, and gives pairs of positions with equal keys.
-    """
+    """Set the `partner` of each call that both runs made. Partners always have the same rank."""
     keys = MatchKeys()
-    if _is_one_thread(a) and _is_one_thread(b) and a and b and _rank_of(a[0]) == _rank_of(b[0]):  # for speed
+    # This shortcut for the usual runs only saves the time of grouping the calls.
+    if _is_one_thread(a) and _is_one_thread(b) and a and b and _rank_of(a[0]) == _rank_of(b[0]):
         _align_in_order(a, b, keys)
         return
     b_by_rank = _group_by(b, _rank_of)
@@ -64,8 +63,8 @@ def align_runs(a: _Calls, b: _Calls) -> None:
 
 def _align_threads(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
     """Pair the calls of several threads or workers, which interleave and share out work differently in each run."""
-    # A key that one run has more often does not show which call is the extra one, so it is not used here.
-    for key in (keys.case_name, keys.input_values, keys.input_trends):
+    # `match_equally_frequent` skips a key that one run has more often, since any of those calls may be the extra one.
+    for key in (keys.content_digest, keys.input_values, keys.value_trends):
         _pair_in_any_order(a, b, _PairingPass(key, match_equally_frequent))
     _align_similar_threads(a, b, keys)
     rest_of_a = _unpaired_thread_by_thread(a)
@@ -84,7 +83,7 @@ def _pair_in_any_order(a: _Calls, b: _Calls, pairing_pass: _PairingPass) -> None
 
 
 def _align_similar_threads(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
-    """Align the unpaired calls of each thread of A with those of the thread of B that has most of its partners."""
+    """Align the unpaired calls of each thread of A with those of the thread of B that shares most pairs with it."""
     a_by_thread = _group_by(_unpaired(a), _thread_of)
     b_by_thread = _group_by(_unpaired(b), _thread_of)
     pair_counts = Counter((_thread_of(call), _thread_of(call.partner)) for call in a if call.partner is not None)
@@ -98,9 +97,9 @@ def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
     # `match_longest_chain` keeps the most pairs that are in the same order in both runs. `match_nearest` goes along
     # both runs, and skips as few calls as it can. `match_nearest_triples` also wants three equal keys in a row.
     passes = [
-        _PairingPass(keys.case_name, match_longest_chain),
+        _PairingPass(keys.content_digest, match_longest_chain),
         _PairingPass(keys.input_values, match_longest_chain),
-        _PairingPass(keys.input_trends, match_longest_chain),
+        _PairingPass(keys.value_trends, match_longest_chain),
     ]
     if _have_same_source_lines(a, b, keys):
         passes.append(_PairingPass(keys.call_site, match_nearest))
@@ -120,12 +119,15 @@ def _align_in_order(a: _Calls, b: _Calls, keys: MatchKeys) -> None:
 
 
 def _pair_equal_start(a: _Calls, b: _Calls, keys: MatchKeys) -> int:
-    """Pair the first calls for as long as they are equal in every way, and return their number. It saves memory."""
+    """Pair the runs' first calls for as long as they are equal in every way, and return how many pairs that is.
+
+    The passes then need no keys for these calls, which saves memory.
+    """
     paired = 0
     for call_a, call_b in zip(a, b, strict=False):
-        name = keys.case_name(call_a)
+        digest = keys.content_digest(call_a)
         is_same_place = call_a.context.module == call_b.context.module and call_a.context.site == call_b.context.site
-        if name is None or name != keys.case_name(call_b) or not is_same_place:
+        if digest is None or digest != keys.content_digest(call_b) or not is_same_place:
             break
         _pair(call_a, call_b)
         paired += 1
@@ -145,7 +147,7 @@ def _have_same_source_lines(a: _Calls, b: _Calls, keys: MatchKeys) -> bool:
 
 
 def _apply_passes(a: _Calls, b: _Calls, passes: list[_PairingPass]) -> None:
-    """Pair calls with the first pass, and apply the other passes to each stretch that it leaves between its pairs."""
+    """Pair calls with the first pass. Then apply the other passes to each stretch of calls between those pairs."""
     if _are_same_sequence(a, b):
         _pair_all(a, b)
         return

@@ -1,13 +1,11 @@
 """Comparing one call of run A with the same call of run B, by their inputs, their outputs and how they ended.
 
-An operand is one tensor or plain value among a call's inputs or outputs, and a finding is the result of comparing the
-two calls. The runs have "parted" once some earlier call has made a difference that is more than rounding.
+A call's *case* is the file with its recorded values. An *operand* is one tensor or plain value among a call's inputs or
+outputs, and an `OperandPair` has it as `a` in run A and as `b` in run B. A `Finding` is the result of comparing two
+calls. `has_earlier_difference` says that some earlier call has made a difference that is more than rounding.
 
-An `OperandDifference` says how one operand differs. Its `agreement` is "same", "close" (within the criteria, which are
-the limits on the error), "differs" or "unknown" (not kept). Its `error` is the root mean square of B - A.
-
-An `OperandPair` has one operand as `a` in run A and as `b` in run B. The `RoundingHistory` remembers which values are
-known to differ by rounding alone, and which dtypes the runs have used.
+An `OperandDifference` says how one operand differs. Its `agreement` is "same", "close" (within the *criteria*, which
+are the limits on the error), "differs" or "unknown" (not recorded). Its `error` is the root mean square of B - A.
 """
 
 from collections.abc import Hashable
@@ -36,8 +34,8 @@ class CallComparer:
 
     def __init__(self, criteria: Criteria) -> None:
         self._criteria = criteria  # If it is empty, each case's own criteria apply.
-        self._operands = OperandComparer()
-        self._rounding = RoundingHistory()
+        self._operand_comparer = OperandComparer()
+        self._rounding = RoundingHistory()  # which values differ by rounding alone, and which dtypes the runs have used
         # Most calls repeat earlier cases, so findings are cached. A finding depends on what is known about rounding, so
         # each is kept with `_rounding.revision`, a number that grows whenever that knowledge changes.
         self._findings: BoundedCache[Hashable, tuple[Finding, int]] = BoundedCache(1 << 16)
@@ -58,10 +56,14 @@ class CallComparer:
         return finding
 
     def note_unpaired(self, call: RecordedCall, run: str, has_earlier_difference: bool) -> None:
-        """Ignore a call that only one run made. Later calls have their inputs' values, wherever those came from."""
+        """Do nothing about a call that only one run made. `compare_runs` calls this on every kind of comparer.
+
+        This comparer need not follow that call's results, since each later call has the values of its own inputs.
+        """
 
     def _compare_cases(self, a: RecordedCall, b: RecordedCall, has_earlier_difference: bool) -> Finding:
-        if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):  # This is only quicker.
+        # This check only saves time. It is true if the two files are equal and lack no values.
+        if a.status == b.status == "ok" and are_equal_with_values(a.case_path, b.case_path):
             return _SAME
         try:
             operands_a = read_operands(a.case_path)
@@ -78,25 +80,25 @@ class CallComparer:
     def _compare_operands(
         self, a: CallOperands, b: CallOperands, endings: OperandDifference | None, has_earlier_difference: bool
     ) -> Finding:
-        """Compare two calls' operands. If either did not return, `endings` stands in for their outputs.
+        """Compare two calls' operands.
 
-        With `skips_details`, the reason for a large difference gives only its size.
+        `endings` is given if either call did not return. It says how their endings differ, and replaces their outputs.
         """
         input_pairs = pair_inputs(a, b)
         output_pairs = pair_outputs(a, b) if endings is None else []
         self._rounding.note_dtypes(input_pairs + output_pairs)
-        inputs = self._compare_inputs(input_pairs, skips_details=has_earlier_difference)
+        inputs = self._compare_inputs(input_pairs, is_short_reason_enough=has_earlier_difference)
         changed_inputs = {
             pair.name: inputs[pair.name]
             for pair in input_pairs
             if not self._rounding.is_only_rounding(pair, inputs[pair.name], has_earlier_difference)
         }
         # A call that inherits a difference needs no report of which elements are wrong, which is slow to make.
-        skips_details = has_earlier_difference and bool(changed_inputs)
-        outputs = self._compare_outputs(output_pairs, inputs, a.record, skips_details)
+        is_short_reason_enough = has_earlier_difference and bool(changed_inputs)
+        outputs = self._compare_outputs(output_pairs, inputs, a.record, is_short_reason_enough)
         if endings is not None:
             outputs["the call"] = endings
-        is_random = a.record.random or b.record.random
+        is_random = a.record.random or b.record.random  # whether the op draws random numbers
         kind, reason = _classify(inputs, changed_inputs, outputs, is_random, has_earlier_difference)
         if not changed_inputs and kind in ("close", "drift"):
             self._rounding.note_rounded(input_pairs, inputs)
@@ -104,32 +106,31 @@ class CallComparer:
         has_values = bool(outputs) or any(operand.tensor for operand in a.inputs.values())
         return Finding(kind, reason, _largest_relative_error(inputs), _largest_relative_error(outputs), has_values)
 
-    def _compare_inputs(self, pairs: list[OperandPair], skips_details: bool) -> _Differences:
-        # the coarsest dtype that one run has used where the other used another
-        precision = self._rounding.coarsest_one_sided_dtype
+    def _compare_inputs(self, pairs: list[OperandPair], is_short_reason_enough: bool) -> _Differences:
+        # Where the runs have had different dtypes for one tensor, inputs may have been rounded to the coarser dtype.
+        earlier_dtype = self._rounding.coarsest_one_sided_dtype
         return {
-            pair.name: self._operands.compare(pair.a, pair.b, self._criteria, precision, skips_details)
+            pair.name: self._operand_comparer.compare(
+                pair.a, pair.b, self._criteria, earlier_dtype, is_short_reason_enough
+            )
             for pair in pairs
         }
 
     def _compare_outputs(
-        self, pairs: list[OperandPair], inputs: _Differences, record_a: Record, skips_details: bool
+        self, pairs: list[OperandPair], inputs: _Differences, record_a: Record, is_short_reason_enough: bool
     ) -> _Differences:
         # Rounding at earlier calls can excuse an output only if it has reached the inputs.
         has_inexact_input = any(difference.error for difference in inputs.values())
-        precision = self._rounding.coarsest_one_sided_dtype if has_inexact_input else None
+        earlier_dtype = self._rounding.coarsest_one_sided_dtype if has_inexact_input else None
         return {
-            pair.name: self._operands.compare(
-                pair.a, pair.b, self._criteria_for(pair, record_a), precision, skips_details
+            pair.name: self._operand_comparer.compare(
+                pair.a, pair.b, self._criteria_for(pair, record_a), earlier_dtype, is_short_reason_enough
             )
             for pair in pairs
         }
 
     def _criteria_for(self, output: OperandPair, record_a: Record) -> Criteria:
-        """Return the user's criteria, or else those of the output in run A, or else those of its case.
-
-        `record_a` is the content of that case.
-        """
+        """Return the user's criteria, or else those that run A recorded for this output, or else for the whole call."""
         if self._criteria:
             return self._criteria
         tensor = None if output.a is None else output.a.tensor
@@ -179,7 +180,7 @@ def _classify(
 
 
 def _classify_without_difference(inputs: _Differences, outputs: _Differences) -> tuple[FindingKind, str]:
-    """Return the kind of finding and its reason, for a call that has no output which fails the criteria."""
+    """Return the kind of finding and its reason, for a call none of whose outputs fails the criteria."""
     for differences in (inputs, outputs):
         if unknown_operand := _describe_first(differences, "unknown"):
             return "unknown", unknown_operand

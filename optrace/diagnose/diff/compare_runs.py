@@ -1,14 +1,10 @@
 """Comparing two whole runs, and telling the calls at which a difference begins from those that inherit it.
 
-Run A is trusted, and run B is examined. A call's partner is the same call in the other run, and a finding is the result
-of comparing the two. A call at which a difference begins is an "origin". After the first one, the runs have "parted".
+Run A is trusted, and run B is examined. A call's *partner* is the same call in the other run, and a `Finding` is the
+result of comparing the two. A finding's `kind` is "cause" if the inputs agree and the outputs do not, "inputs" if the
+inputs differ for no known reason, and "inherited" if another call is to blame.
 
-A finding's `kind` is "cause" if the inputs agree and the outputs do not, "inputs" if the inputs differ for no known
-reason, and "inherited" if another call is to blame. A call's `context` has its op, rank and process id.
-
-A `RecordedCall` is one call as its run's log lists it. `NEW_DIFFERENCE_KINDS` are the kinds of finding at an origin,
-and `AGREEING_KINDS` those of calls that are equal or within the criteria, which are the limits on the error. A *rank*
-is one process of a distributed run.
+*Criteria* are the user's limits on the error. A *rank* is one process of a distributed run.
 """
 
 import re
@@ -27,7 +23,7 @@ from optrace.runtime import adapters
 # The usual names of ops whose results also depend on the inputs of other ranks.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast_?(\.|$)|recv", re.IGNORECASE)
 
-_CALLS_SEARCHED_FOR_STRIDES = 256
+_CALLS_SEARCHED_FOR_STRIDES = 256  # how far back to look for the call that gave a tensor other strides
 
 _ONLY_IN_A = Finding("only_a")
 _ONLY_IN_B = Finding("only_b")
@@ -47,7 +43,7 @@ def compare_runs(a: list[RecordedCall], b: list[RecordedCall], criteria: Criteri
     for call_b in b:
         compared = tracker.compare(call_b)
         if compared.finding.kind == "cause" and not has_fingerprints:
-            yield from _with_any_stride_change(compared, agreeing)
+            yield from _blame_any_stride_change(compared, agreeing)
         else:
             yield compared
         if compared.finding.kind in AGREEING_KINDS:
@@ -56,21 +52,22 @@ def compare_runs(a: list[RecordedCall], b: list[RecordedCall], criteria: Criteri
             yield from map(tracker.only_in_a, only_in_a[call_b])
 
 
-def _with_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) -> Iterator[ComparedCall]:
-    """Yield a call whose inputs agree and whose outputs differ, and check whether strides are the reason.
+def _blame_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall]) -> Iterator[ComparedCall]:
+    """Yield `cause`, a call whose inputs agree and whose outputs differ, after checking whether strides are why.
 
-    If the call only misread an input that has other strides in run B, first yield the call that made that input, as the
-    real cause. `agreeing` has the latest calls that showed no difference.
+    The call may only have misread an input that has other strides in run B. If so, first yield the call that made that
+    input, as the real cause. `agreeing` has the latest calls that showed no difference.
     """
     # The `producer` of a change is the earlier call that gave the input its other strides.
     change = find_stride_change(cause.call, (earlier.call for earlier in reversed(agreeing)))
     if change is None:
         yield cause
-    elif change.is_only_explanation:  # Both runs called the same function on the same device, so only strides differ.
+    elif change.are_strides_only_suspect:
+        # Both runs called the same function on the same device, so nothing but the strides differs.
         reason = f"{change.description}; the values agree, but {cause.call} then gives other results"
         producer = next(earlier for earlier in agreeing if earlier.call is change.producer)
         agreeing.remove(producer)
-        # That call has been yielded before. `replaces` takes back what was said of it then.
+        # The producer was yielded before, as agreeing. `corrected_kind` takes back that earlier finding.
         yield producer._replace(finding=Finding("cause", reason, corrected_kind=producer.finding.kind))
         yield cause._replace(finding=cause.finding._replace(kind="inherited"))
     else:
@@ -95,11 +92,13 @@ class _DifferenceTracker:
 
     def __init__(self, comparer: CallComparer | FingerprintComparer) -> None:
         self._comparer = comparer
-        self._differing_ranks: set[int] = set()
-        self._calls_around_differences: set[tuple[int, int]] = set()  # the process id and number of each, in run B
+        self._differing_ranks: set[int] = set()  # the ranks in which a difference has begun
+        # The calls of run B inside which a difference has begun, each as its process id and its number.
+        self._calls_with_difference_inside: set[tuple[int, int]] = set()
 
     def only_in_a(self, a: RecordedCall) -> ComparedCall:
-        self._comparer.note_unpaired(a, "A", bool(self._differing_ranks))
+        """Note a call that only run A made, and return it with its finding."""
+        self._comparer.note_unpaired(a, "A", has_earlier_difference=bool(self._differing_ranks))
         return ComparedCall(a, None, _ONLY_IN_A)
 
     def compare(self, b: RecordedCall) -> ComparedCall:
@@ -112,13 +111,16 @@ class _DifferenceTracker:
         finding = self._comparer.compare(a, b, has_earlier_difference)
         if finding.kind in NEW_DIFFERENCE_KINDS:
             finding = self._confirm_new_difference(finding, b)
-        # `parent` is the number of the call inside which this one was made.
+        # `parent_number` is the number of the call inside which this one was made.
         if b.parent_number is not None and (finding.kind in NEW_DIFFERENCE_KINDS or self._has_difference_inside(b)):
-            self._calls_around_differences.add((b.context.pid, b.parent_number))
+            self._calls_with_difference_inside.add((b.context.pid, b.parent_number))
         return ComparedCall(a, b, finding)
 
     def _confirm_new_difference(self, finding: Finding, call: RecordedCall) -> Finding:
-        """Return the finding as `inherited` if an inner call or another rank explains it. Otherwise note the origin."""
+        """Return the finding as "inherited" if a call inside this one, or another rank, explains the difference.
+
+        Otherwise return it unchanged, and note that a difference has begun in the call's rank.
+        """
         if self._has_difference_inside(call):
             return finding._replace(kind="inherited", reason=f"from a call inside it; {finding.reason}")
         other_differing_ranks = self._differing_ranks - {call.context.rank}
@@ -130,8 +132,9 @@ class _DifferenceTracker:
         return finding
 
     def _has_difference_inside(self, call: RecordedCall) -> bool:
-        return (call.context.pid, call.number) in self._calls_around_differences
+        return (call.context.pid, call.number) in self._calls_with_difference_inside
 
 
 def _is_collective(op: str) -> bool:
+    """Return whether the op's result depends on other ranks, as its name shows or as its framework says."""
     return _COLLECTIVE_NAME.search(op) is not None or adapters.is_collective(op)

@@ -1,11 +1,10 @@
 """Measuring how much one operand, a tensor or a plain value, differs between run A and run B.
 
-An operand is an argument or a result of a call. *Criteria* are metrics with thresholds, such as `diff1=3e-3`. If there
-are none, values may differ by as much as rounding explains.
+An `Operand` is an argument or a result of a call. Its `tensor` is a tensor's description, or None for a plain value. It
+has `touched_rows` if only those rows of it were recorded. *Criteria* are the user's limits on the error. If there are
+none, values may differ by as much as rounding explains.
 
 A *mask value* is a number below `-MASK_MAGNITUDE`, which a program uses in place of minus infinity, as for attention.
-An operand has `touched_rows` if its case kept only those rows of it. A dtype is `inexact` if it is a float or a complex
-one.
 """
 
 import math
@@ -24,11 +23,12 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.runtime.bounded_cache import BoundedCache
 
-# "close" values are not equal, but meet the criteria. "unknown" ones were not kept by one of the runs.
+# "close" values are not equal, but meet the criteria. "unknown" says that one of the runs did not record the values.
 Agreement: TypeAlias = Literal["same", "close", "differs", "unknown"]
 
 _GROSS_ERROR = 1e-3  # No rounding in float32 explains such a relative error.
-_MOST_QUICK_VALUES = 1 << 18
+_MOST_QUICK_VALUES = 1 << 18  # `_measure_if_gross` copies its arrays whole, so it takes none that is larger.
+_FLOAT32_AND_FLOAT64 = "fd"  # NumPy's letters for these dtypes
 
 
 class OperandDifference(NamedTuple):
@@ -38,7 +38,7 @@ class OperandDifference(NamedTuple):
     reason: str = ""
     error: float = 0.0  # the root mean square of B - A; infinite for a NaN, a shape or a text that does not match
     magnitude: float = 0.0  # the root mean square of A's values
-    elements: int = 1
+    element_count: int = 1
     has_whole_numbers: bool = False  # All values are whole numbers, such as indices or flags.
     is_only_cast: bool = False  # One run's values are exactly the other's, rounded to another dtype.
 
@@ -59,12 +59,7 @@ def coarsest_dtype(*dtypes: str | None) -> str | None:
 
 
 class OperandComparer:
-    """Compares operands. It reads values only if their hashes differ, and caches results, so a weight is read once.
-
-    An operand's `stored_values_id` identifies its stored bytes, and is None if they were not kept. Its `equality_key`
-    adds the dtype and layout, so equal keys mean equal values. Its `tensor` is a tensor's description, or None for a
-    plain value.
-    """
+    """Compares operands. It reads values only if their hashes differ, and caches results, so a weight is read once."""
 
     def __init__(self) -> None:
         self._measured: BoundedCache[Hashable, OperandDifference] = BoundedCache(1 << 16)
@@ -74,12 +69,13 @@ class OperandComparer:
         a: Operand | None,
         b: Operand | None,
         criteria: Criteria,
-        precision: str | None,
-        skips_details: bool = False,
+        earlier_dtype: str | None,
+        is_short_reason_enough: bool = False,
     ) -> OperandDifference:
-        """Return how the operands differ. `precision` is a dtype that the values were rounded to at an earlier call.
+        """Return how the operands differ. None stands for an operand that the call of that run does not have.
 
-        If `skips_details`, the reason for a gross difference gives only its size.
+        `earlier_dtype` is a dtype that an earlier call may have rounded the values to. If `is_short_reason_enough`, the
+        reason for a very large difference gives only its size, and does not say which elements are wrong.
         """
         if a is None or b is None:
             return OperandDifference("differs", f"only {'A' if a else 'B'} has it", math.inf)
@@ -89,28 +85,30 @@ class OperandComparer:
             return _not_kept(a, "A")
         if not b.has_values:
             return _not_kept(b, "B")
-        if a.equality_key == b.equality_key:
+        if a.equality_key == b.equality_key:  # The stored bytes, the dtypes and the layouts are the same.
             return NO_DIFFERENCE
         if not (a.is_numeric and b.is_numeric):
             return OperandDifference("differs", _describe_both(a, b), math.inf)
         if a.touched_rows is not None and b.touched_rows is not None and a.touched_rows != b.touched_rows:
             return OperandDifference("differs", _describe_other_rows(a.touched_rows, b.touched_rows), math.inf)
-        return self._compare_numbers(a, b, criteria, precision, skips_details)
+        return self._compare_numbers(a, b, criteria, earlier_dtype, is_short_reason_enough)
 
     def _compare_numbers(
-        self, a: Operand, b: Operand, criteria: Criteria, precision: str | None, skips_details: bool
+        self, a: Operand, b: Operand, criteria: Criteria, earlier_dtype: str | None, is_short_reason_enough: bool
     ) -> OperandDifference:
         are_plain_numbers = a.tensor is None and b.tensor is None
         if are_plain_numbers:
-            precision = coarsest_dtype(precision, "float32")  # A Python float often comes from a tensor's `item()`.
-        key = (a.equality_key, b.equality_key, precision, skips_details, *criteria.items())
+            # A Python float often comes from a float32 tensor's `item()`.
+            earlier_dtype = coarsest_dtype(earlier_dtype, "float32")
+        key = (a.equality_key, b.equality_key, earlier_dtype, is_short_reason_enough, *criteria.items())
         if key in self._measured:
             return self._measured[key]
         with np.errstate(all="ignore"):
-            values_a = _read_like(a, b)
-            values_b = _read_like(b, a)
-            gross = _measure_if_gross(values_a, values_b) if skips_details and not (criteria or precision) else None
-            difference = gross or _compare_arrays(values_a, values_b, criteria, precision)
+            values_a = _read_shared_rows(a, b)
+            values_b = _read_shared_rows(b, a)
+            may_measure_quickly = is_short_reason_enough and not (criteria or earlier_dtype)
+            gross = _measure_if_gross(values_a, values_b) if may_measure_quickly else None
+            difference = gross or _compare_arrays(values_a, values_b, criteria, earlier_dtype)
         if are_plain_numbers:
             difference = difference._replace(reason=_describe_both(a, b))
         return self._measured.put(key, difference)
@@ -125,7 +123,7 @@ def _describe_other_rows(rows_a: tuple[int, ...], rows_b: tuple[int, ...]) -> st
     return f"the calls touch other rows of it, such as row {row} only in {'A' if row in rows_a else 'B'}"
 
 
-def _read_like(operand: Operand, other: Operand) -> Array:
+def _read_shared_rows(operand: Operand, other: Operand) -> Array:
     """Return an operand's values. If the other run has kept only some rows of it, return just those."""
     values = operand.read()
     if operand.touched_rows is None and other.touched_rows is not None:
@@ -136,13 +134,13 @@ def _read_like(operand: Operand, other: Operand) -> Array:
 def _not_kept(operand: Operand, run: str) -> OperandDifference:
     reason = f"not kept in {run}"
     if operand.tensor is not None:
-        reason += f": {operand.tensor.stored_values.omitted}"  # the reason that the case gives
+        reason += f": {operand.tensor.stored_values.omitted}"  # the recorded reason why there are no values
     return OperandDifference("unknown", reason)
 
 
 def _measure_if_gross(a: Array, b: Array) -> OperandDifference | None:
     """Return the difference between small, finite arrays if it is far beyond rounding, and else None. This is quick."""
-    if a.dtype != b.dtype or a.dtype.char not in "fd" or not 1 < a.size <= _MOST_QUICK_VALUES:
+    if a.dtype != b.dtype or a.dtype.char not in _FLOAT32_AND_FLOAT64 or not 1 < a.size <= _MOST_QUICK_VALUES:
         return None
     values = a.astype(np.float64).ravel()
     errors = values - b.ravel()
@@ -155,21 +153,21 @@ def _measure_if_gross(a: Array, b: Array) -> OperandDifference | None:
     return OperandDifference("differs", f"relative error {relative_error:.1e}", error, magnitude, a.size)
 
 
-def _compare_arrays(a: Array, b: Array, criteria: Criteria, precision: str | None) -> OperandDifference:
+def _compare_arrays(a: Array, b: Array, criteria: Criteria, earlier_dtype: str | None) -> OperandDifference:
     if a.dtype == b.dtype and np.array_equal(a, b):
         return NO_DIFFERENCE
     dtype_a = dtype_of(a.dtype)
     dtype_b = dtype_of(b.dtype)
     judged_dtype = None
     if dtype_a.is_float_or_complex and dtype_b.is_float_or_complex:
-        judged_dtype = coarsest_dtype(dtype_a.name, dtype_b.name, precision)
-    if judged_dtype and dtype_a.kind == dtype_b.kind == "float" and (dtype_a != dtype_b or precision):
+        judged_dtype = coarsest_dtype(dtype_a.name, dtype_b.name, earlier_dtype)
+    if judged_dtype and dtype_a.kind == dtype_b.kind == "float" and (dtype_a != dtype_b or earlier_dtype):
         a, b = _zero_masked_elements(a, b, judged_dtype)
 
     error, magnitude, has_whole_numbers = _measure_error(ArrayPair(b, a, "float64" if judged_dtype else None))
     if not error:
         return NO_DIFFERENCE
-    comparison = judge(b, a, criteria, dtype=judged_dtype)  # It is true if B meets the criteria.
+    comparison = judge(actual=b, expected=a, criteria=criteria, dtype=judged_dtype)  # true if B meets the criteria
     if error == math.inf:
         # An overflow in the narrower dtype is a difference too, though the criteria would call it correctly rounded.
         return OperandDifference("differs", _describe_non_finite(a, b) or comparison.reason, error, magnitude, a.size)

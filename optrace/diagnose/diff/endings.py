@@ -1,7 +1,7 @@
 """Comparing how a call ended in run A and in run B: it returned, raised, or never finished.
 
-A `RecordedCall` is one call as its run's log lists it. An `OperandDifference` has a status, a reason, and the size
-of the error.
+A `RecordedCall` is one call as its run's log lists it, and a `Record` has that call's arguments and outcome. An
+`OperandDifference` has an agreement ("same", "differs" or "unknown"), a reason, and the size of the error.
 """
 
 import math
@@ -17,7 +17,7 @@ class _CallEnding(NamedTuple):
     """How a call ended."""
 
     status: CallStatus
-    exception: str | None = None  # as a case has it: the type, and perhaps a colon and the message
+    exception: str | None = None  # the exception's type, perhaps followed by a colon and its message
 
     @property
     def exception_type(self) -> str | None:
@@ -30,7 +30,7 @@ class _CallEnding(NamedTuple):
 
 
 def _ending_of(call: RecordedCall, record: Record) -> _CallEnding:
-    if call.status == "raised" and record.outcome is not None:  # The outcome is how the recorded call ended.
+    if call.status == "raised" and record.outcome is not None:
         return _CallEnding(call.status, record.outcome.raised)
     return _CallEnding(call.status)
 
@@ -38,7 +38,7 @@ def _ending_of(call: RecordedCall, record: Record) -> _CallEnding:
 def compare_endings(
     call_a: RecordedCall, record_a: Record, call_b: RecordedCall, record_b: Record
 ) -> OperandDifference:
-    """Return how the endings of two calls differ. Each record is the content of that call's case."""
+    """Return how the endings of two calls differ."""
     a = _ending_of(call_a, record_a)
     b = _ending_of(call_b, record_b)
     if a.status == b.status == "unfinished":
@@ -46,4 +46,4 @@ def compare_endings(
     # The exceptions' messages are not compared, since one may quote an address or a rounded value.
     if a.status == b.status and a.exception_type == b.exception_type:
         return NO_DIFFERENCE
-    return OperandDifference("differs", f"in A it {a}; in B it {b}", math.inf)
+    return OperandDifference("differs", f"in A it {a}; in B it {b}", error=math.inf)

@@ -1,6 +1,6 @@
-"""What `diff` can say about a call, when it compares run B with run A.
+"""The findings of `optrace diff`: what it can say about one call, when it compares run B with the trusted run A.
 
-A `RecordedCall` is one call as its run's log lists it.
+A `RecordedCall` is one call as its run's log lists it. In the comments on `FindingKind`, "it" is the call.
 """
 
 from typing import Literal, NamedTuple, TypeAlias
@@ -9,13 +9,13 @@ from optrace.diagnose.compact_calls import RecordedCall
 
 FindingKind: TypeAlias = Literal[
     "same",  # Its inputs and outputs are equal.
-    "close",  # They differ, but meet the criteria, which are the limits on the error.
-    "unknown",  # Its values were not kept, or its case cannot be read.
+    "close",  # Its values differ, but are within the limits on the error.
+    "unknown",  # Its values were not recorded, or their file cannot be read.
     "cause",  # Its inputs agree, and its outputs do not.
     "inputs",  # Its inputs differ, and no compared call made them differ.
     "random",  # It draws random numbers, and its outputs differ.
     "unexplained",  # Its outputs differ, and its inputs could not be compared.
-    "drift",  # Its outputs fail the criteria, but rounding in its inputs could explain that.
+    "drift",  # Its outputs are outside the limits, but rounding in its inputs could explain that.
     "inherited",  # It differs because another call did.
     "only_a",  # Run B has no such call.
     "only_b",  # Run A has no such call.
@@ -33,10 +33,11 @@ class Finding(NamedTuple):
     reason: str = ""
     input_error: float = 0.0  # the largest relative error among the inputs
     output_error: float = 0.0  # the largest relative error among the outputs
-    has_values: bool = True  # False if the call has nothing to compare but its options, as with an allocation
-    # what was said of this call earlier, before a later call showed otherwise
+    has_values: bool = True  # False if the call has no outputs or input tensors to compare, as with `torch.empty`
+    # If this finding replaces an earlier finding about the same call: the kind of that earlier finding.
     corrected_kind: FindingKind | None = None
-    inputs_without_fingerprint: tuple[str, ...] = ()  # with `--stats`, the input tensors that nothing is known of
+    # `--stats` logs a few numbers, a fingerprint, in place of values. Nothing is known of these input tensors.
+    inputs_without_fingerprint: tuple[str, ...] = ()
 
     @property
     def error_added_by_call(self) -> float:

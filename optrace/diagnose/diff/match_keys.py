@@ -1,11 +1,10 @@
 """Keys by which a call can be recognised in another run: calls with equal keys may be the same call.
 
-An operand is one tensor or plain value among a call's arguments or results. The trend of a tensor says, for a few
-sampled elements, whether each is larger than the one before. A call's module is the `nn.Module` that made it.
+An *operand* is one tensor or plain value among a call's arguments or results. The *trend* of a tensor says, for a few
+sampled elements, whether each is larger than the one before. A call's *module* is the model's layer that made it.
 
-A `RecordedCall` is one call as its run's log lists it. Its `stats` has the *fingerprints* that `--stats` logs: a
-few numbers in place of each tensor's values. Its `event` is the summary that mode 3 logs in place of a case. An
-operand's `stored_values_id` is None if its values were not kept.
+A call's *case* is the file with its operands. A run with `--mode 3` has no cases, only an `event_log_summary` of each
+call. A run with `--stats` has *fingerprints*: a few numbers in place of each tensor's values.
 """
 
 import os
@@ -42,15 +41,15 @@ class MatchKeys:
     """
 
     def __init__(self) -> None:
-        self._input_hashes: dict[Hashable, _InputHashes] = {}  # by the call's case, or by what mode 3 logs in its place
+        self._input_hashes: dict[Hashable, _InputHashes] = {}  # by the call's case path, or by its `event_log_summary`
         self._file_name = cache(_file_name)  # so that calls share the names, to save memory
         self._trends_by_case: dict[str | None, int | None] = {}
         self._trends_by_value: BoundedCache[Hashable, bytes] = BoundedCache(1 << 16)
 
-    def case_name(self, call: RecordedCall) -> Hashable:
-        """Return the name of the call's case, which is a digest of its inputs and its outputs.
+    def content_digest(self, call: RecordedCall) -> Hashable:
+        """Return a hash of the call's inputs and outputs. The file name of the call's case is such a hash.
 
-        If the log has fingerprints, which are a few numbers in place of the values, return their hashes instead.
+        If the call has fingerprints, its case has no values. Then return a hash of the op and of the outputs' values.
         """
         if call.logged_fingerprints is not None:
             return hash((call.context.op, *[output.hash for output in _read_fingerprints(call)]))
@@ -60,10 +59,13 @@ class MatchKeys:
         """Return a hash of the op and of the exact values of its inputs."""
         return self._hash_inputs(call).values
 
-    def input_trends(self, call: RecordedCall) -> Hashable:
-        """Return a hash of how a few elements of each input rise and fall, which rounding seldom changes."""
+    def value_trends(self, call: RecordedCall) -> Hashable:
+        """Return a hash of the trends of the call's inputs, which rounding seldom changes.
+
+        If the call has only fingerprints, return a hash of some rough features of its outputs.
+        """
         if call.logged_fingerprints is not None:
-            return self._output_trends(call)
+            return self._hash_rough_outputs(call)
         if call.case_path not in self._trends_by_case:
             trends = self._read_trends(call)
             self._trends_by_case[call.case_path] = hash((self.op_and_shapes(call), *trends)) if trends else None
@@ -83,18 +85,21 @@ class MatchKeys:
         return call.context.op
 
     def _hash_inputs(self, call: RecordedCall) -> _InputHashes:
-        key = call.mode_3_signature or call.case_path
+        key = call.event_log_summary or call.case_path
         if key not in self._input_hashes:
             self._input_hashes[key] = _hash_inputs(call)
         return self._input_hashes[key]
 
-    def _output_trends(self, call: RecordedCall) -> Hashable:
-        """Return a hash of each result's rough norm, and of the order of its projections, which are sums of values."""
-        trends = [
+    def _hash_rough_outputs(self, call: RecordedCall) -> Hashable:
+        """Return a hash of each output's norm to two digits, and of the order by size of its projections.
+
+        A fingerprint's projections are sums of the values with fixed random weights.
+        """
+        features = [
             (f"{output.norm:.1e}", *np.argsort(output.read_projections()).tolist())
             for output in _read_fingerprints(call)
         ]
-        return hash((self.op_and_shapes(call), *trends)) if trends else None
+        return hash((self.op_and_shapes(call), *features)) if features else None
 
     def _read_trends(self, call: RecordedCall) -> list[bytes]:
         """Return the trend of each input that has one. Return none at all if any input cannot be read."""
@@ -124,7 +129,8 @@ def _has_trend(operand: Operand) -> bool:
     """Return whether the operand is a tensor whose values were kept, and that is large enough to have a trend."""
     if operand.tensor is None or not operand.has_values:
         return False
-    return operand.tensor.cut_to_touched_rows.count >= _MIN_ELEMENTS  # That counts only the rows that were kept.
+    stored_part = operand.tensor.cut_to_touched_rows  # A case may store only the rows that the call touched.
+    return stored_part.count >= _MIN_ELEMENTS
 
 
 def _hash_inputs(call: RecordedCall) -> _InputHashes:
@@ -146,4 +152,4 @@ def _read_operands_if_readable(call: RecordedCall) -> CallOperands | None:
     try:
         return describe_operands(call)
     except CaseError:
-        return None  # The damage is reported later, when the call is compared with its partner.
+        return None  # The damage is reported later, when the call is compared with that of the other run.

@@ -1,7 +1,7 @@
 """Pairing the operands of a call in run A with those of the same call in run B.
 
 An operand is one tensor or plain value among the call's arguments or results. `CallOperands` has a call's `inputs` and
-`outputs` by name, and its `record`, which is the content of its case.
+`outputs` by name, and its `record`, which has the op and the descriptions of the input tensors.
 """
 
 import msgspec
@@ -36,14 +36,14 @@ def pair_outputs(a: CallOperands, b: CallOperands) -> list[OperandPair]:
 
 def _without_device_specific(pairs: list[OperandPair], a: CallOperands, b: CallOperands) -> list[OperandPair]:
     """If the calls ran on different kinds of device, leave out the buffers that each device fills in its own way."""
-    # This is the part of the framework's adapter that knows how the op differs between devices, if there is one.
+    # `portable_ops` knows how this framework's ops differ between devices. It is None if optrace has no such knowledge.
     portable_ops = adapters.portable_ops(a.record.op) if _device_kinds(a) != _device_kinds(b) else None
     if portable_ops is None:
         return pairs
-    # `free_results` says, by position, in what way each result may differ between devices.
-    freedoms = portable_ops.free_results(a.record)  # An "unused" result may have any values.
+    # This says, by position, how each result may differ between devices. An "unused" result may have any values.
+    freedoms = portable_ops.free_results(a.record)
     unused = [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
-    unused += portable_ops.unused_arguments(a.record)
+    unused += portable_ops.unused_arguments(a.record)  # These arguments receive an earlier op's unused results.
     return [pair for pair in pairs if pair.name not in unused]
 
 

@@ -38,9 +38,10 @@ def match_equally_frequent(a: Keys, b: Keys) -> Matches:
 
 
 def match_longest_chain(a: Keys, b: Keys) -> Matches:
-    """Return the longest chain of `match_equally_frequent`'s matches that is in the order of `b` too.
+    """Return the longest chain of matches that is in the same order in `a` and in `b`.
 
-    That is a longest increasing subsequence of the positions in `b`, and it is found by patience sorting.
+    The matches are chosen among those of `match_equally_frequent`. The chain is a longest increasing subsequence of
+    their positions in `b`, and it is found by patience sorting.
     """
     matches = list(match_equally_frequent(a, b))
     # Item n of these two lists is about the chain of n + 1 matches that, so far, ends earliest in `b`.

@@ -1,11 +1,8 @@
 """Finding the call that made a tensor with the right values but other strides, which a later call then misread.
 
-Run A is trusted, and run B is examined. A call's partner is the same call in the other run. An operand is one tensor or
-plain value among a call's arguments or results. An `OperandPair` has the same operand as `a` in run A and as `b` in
-run B, and its `content_hash` identifies those two values wherever they appear.
-
-A `RecordedCall` is one call as its run's log lists it. `CallOperands` has a call's operands, and its `record`,
-which is the content of its case.
+Run A is trusted, and run B is examined. A call's *partner* is the same call in the other run. An *operand* is one
+tensor or plain value among a call's arguments or results. An `OperandPair` has the same operand as `a` in run A and as
+`b` in run B. `CallOperands` has all the operands of a call, and its `record`, which describes the call.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,17 +15,20 @@ from optrace.model.errors import CaseError
 
 
 class StrideChange(NamedTuple):
-    """A call of run B that gave an output other strides than its partner in run A did."""
+    """A call of run B, the `producer`, whose output has other strides than that of its partner in run A."""
 
     producer: RecordedCall
     description: str
     # True if only the strides can be to blame, because the call that misread the output is the same function, on the
     # same device, in both runs.
-    is_only_explanation: bool
+    are_strides_only_suspect: bool
 
 
 def find_stride_change(consumer: RecordedCall, earlier_calls: Iterable[RecordedCall]) -> StrideChange | None:
-    """Return where an input of this call of run B got other strides. `earlier_calls` has the latest call first."""
+    """Return the earlier call that gave an input of `consumer` other strides than in run A, or None if none did.
+
+    All the calls are of run B. `earlier_calls` has the latest call first.
+    """
     operands = _operands_of_both(consumer)
     if operands is None:
         return None
@@ -49,7 +49,7 @@ def _operands_of_both(call: RecordedCall) -> tuple[CallOperands, CallOperands] |
         return None
     try:
         in_a, in_b = read_operands(call.partner.case_path), read_operands(call.case_path)
-    except CaseError:  # The comparison of that call has reported it.
+    except CaseError:  # The call's file is damaged. That was reported when the call was compared.
         return None
     return (in_a, in_b) if in_a and in_b else None
 
@@ -63,6 +63,7 @@ def _with_other_strides(pairs: list[OperandPair]) -> Iterator[OperandPair]:
 
 
 def _is_same_function(in_a: CallOperands, in_b: CallOperands) -> bool:
-    """Return whether both runs called the same function, on the same devices. `source` is `module:qualname`."""
+    """Return whether both runs called the same function, on the same devices."""
     devices_a, devices_b = ({tensor.device for tensor in side.record.tensors.values()} for side in (in_a, in_b))
+    # `source` names the function, as `module:qualname`.
     return in_a.record.source == in_b.record.source and devices_a == devices_b

@@ -1,9 +1,12 @@
 """What one call did with NaNs and infinities, as far as its own inputs and outputs show.
 
 A *mask* is a tensor that a program fills with -Inf on purpose, so that softmax ignores those positions. An *operand* is
-one tensor or plain value among a call's inputs or outputs. The kind of a call's *effect* is "finite", "made" (a new NaN
-or Inf that cannot be a mask), "suspect" (a new infinity that may be a mask), "mask", "passed on" (an input had it),
-"absorbed" (an infinity went in, and the outputs are finite) or "unknown".
+one tensor or plain value among a call's inputs or outputs. It is *kept* if its values were recorded. Its *counts* say
+how many of its values are NaN, +Inf and -Inf. `ContentIds` are hashes by which values are recognised in other calls.
+
+The kind of a call's *effect* is "finite", "made" (a new NaN or Inf that cannot be a mask), "suspect" (a new infinity
+that may be a mask), "mask", "passed on" (an input had it), "absorbed" (an infinity went in, and the outputs are finite)
+or "unknown".
 """
 
 import re
@@ -36,7 +39,7 @@ class EffectFinder:
     def find_effect(self, call: CallOperands) -> CallEffect:
         """Return the effect of a call that returned. Raises `CaseError` if its values are damaged."""
         outputs = self._count_kept(call.outputs)
-        # A NaN is worse than +Inf, and that is worse than -Inf.
+        # This is the name of the first output with a NaN, or else with +Inf, or else with -Inf.
         worst_name = find_worst(outputs)
         if worst_name is None:
             return self._explain_finite_outputs(call)
@@ -47,9 +50,10 @@ class EffectFinder:
         if missing := _find_missing_operand(call.outputs) or _find_missing_operand(call.inputs):
             has_only_minus_inf = not (worst.nan or worst.plus_inf)
             reason = f"{symptom}; {missing.name} was not kept"
+            # The operand that was not kept may have had the NaN or Inf, so this call is not blamed for it.
             return CallEffect("passed on", reason, is_from_inf=has_only_minus_inf, infinite_outputs=infinite_outputs)
         input_tensors = self._count_kept(_tensors_among(call.inputs))
-        # This chooses the kind, from the counts of the outputs and the inputs.
+        # `explain_outputs` chooses the kind of effect, from the counts of the outputs and the inputs.
         effect = explain_outputs(outputs, dtypes_of(call.outputs), input_tensors, count_plain_inputs(call))
         infinite_inputs = _ids_of_infinite(call.inputs, input_tensors)
         return effect._replace(infinite_inputs=infinite_inputs, infinite_outputs=infinite_outputs)
@@ -75,9 +79,8 @@ class EffectFinder:
         return {name: self._count(operand) for name, operand in operands.items() if operand.has_values}
 
     def _count(self, operand: Operand) -> NonFiniteCounts:
-        can_be_non_finite = (
-            DTYPES[operand.tensor.dtype].is_float_or_complex if operand.tensor else operand.number is not None
-        )
+        tensor = operand.tensor
+        can_be_non_finite = DTYPES[tensor.dtype].is_float_or_complex if tensor else operand.number is not None
         if not can_be_non_finite:
             return _ALL_FINITE
         key = operand.equality_key  # Operands with equal keys have equal values.
@@ -87,14 +90,15 @@ class EffectFinder:
 
 
 def explain_finite_outputs(call: CallOperands, input_tensors: CountsByName, infinite_inputs: ContentIds) -> CallEffect:
-    """Return the effect of a call whose outputs are all finite. It may still hide a NaN, as `argmax` does."""
+    """Return the effect of a call whose outputs are all finite. An input may still have a NaN, as with `argmax`."""
     if _READS_ONLY_SHAPES.search(call.record.op):
         return CallEffect("finite")
     written = {output.name for output in call.outputs.values()}
     for name, counts in input_tensors.items():
         if counts.nan and name not in written:  # An input that the call wrote may have been uninitialised.
             return CallEffect("passed on", f"{name} has {counts}, which no output shows")
-    is_absorbed = infinite_inputs and not call.record.uninitialised  # An op like `empty` reads no values.
+    # An op with uninitialised outputs, such as `empty`, reads no values, and so absorbs nothing.
+    is_absorbed = infinite_inputs and not call.record.uninitialised
     return CallEffect("absorbed" if is_absorbed else "finite", infinite_inputs=infinite_inputs)
 
 
@@ -126,17 +130,17 @@ def _tensors_among(operands: dict[str, Operand]) -> dict[str, Operand]:
 def _find_missing_operand(operands: dict[str, Operand]) -> Operand | None:
     """Return the first operand whose values were not kept and could have had a NaN or an Inf."""
     for operand in operands.values():
+        if operand.has_values:
+            continue
         tensor = operand.tensor
         # A tensor is `unsupported` if optrace cannot rebuild it. Its dtype may then be only a placeholder.
-        if not operand.has_values and (
-            tensor is None or tensor.unsupported or DTYPES[tensor.dtype].is_float_or_complex
-        ):
+        if tensor is None or tensor.unsupported or DTYPES[tensor.dtype].is_float_or_complex:
             return operand
     return None
 
 
 def _why_not_kept(operand: Operand) -> str:
-    """Return the reason that the case gives for omitting the operand's values, or else a general one."""
+    """Return the recorded reason why the operand's values were not kept, or else a general reason."""
     reason = None if operand.tensor is None else operand.tensor.stored_values.omitted
     return reason or f"{operand.name} was not kept"
 

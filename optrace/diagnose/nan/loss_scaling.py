@@ -1,12 +1,12 @@
 """Recognising the overflows that loss scaling, such as PyTorch's GradScaler, causes on purpose.
 
-A scaler multiplies the loss by as large a number as it can, so that float16 gradients do not underflow. When a gradient
-overflows, the scaler skips that step and lowers the scale. A step here is a process's calls up to and including
-an update of the scale. A call's effect says what it did with NaNs and infinities.
+A *scaler* multiplies the loss by as large a number as it can, so that float16 gradients do not underflow. When a
+gradient overflows, the scaler skips that step and lowers the scale. A *step* here is a process's calls up to and
+including an *update*, which is the call that sets the next scale.
 
-A `RecordedCall` is one call as its run's log lists it. Its `number` is its place among the calls of its process.
-Its *operands* are its arguments and results. A *fingerprint* is the few numbers that `--stats` logs in place of a
-tensor's values.
+A call's *effect* says what it did with NaNs and infinities, its `number` is its place among the calls of its process,
+and its *operands* are its arguments and results. A *fingerprint* is the few numbers that `--stats` logs in place of a
+tensor's values. A *rank* is one process of a distributed run.
 """
 
 from bisect import bisect_left
@@ -27,7 +27,7 @@ class ScalerOverflows:
     """Decides which NaNs and infinities come from a scaler's overflows. It must be given the calls in order."""
 
     def __init__(self, read_all_calls: Callable[[], Iterable[RecordedCall]]) -> None:
-        """`read_all_calls` is used at most once, and only if a float16 gradient overflows."""
+        """`read_all_calls` gives all the run's calls. It is called at most once, and only if float16 overflows."""
         self.first_overflow_by_step: dict[int, RecordedCall] = {}
         self._read_all_calls = read_all_calls
 
@@ -36,17 +36,18 @@ class ScalerOverflows:
 
         The effect's `kind` is "made" or "suspect" if the NaN or Inf began here, and "passed on" if an input had it.
         """
-        if effect.kind not in ("made", "suspect", "passed on"):  # These give a NaN or an Inf that may be a fault.
+        if effect.kind not in ("made", "suspect", "passed on"):  # Only these kinds can be reported as faults.
             return False
         # `module` is the path of the model's layer that made the call. In a backward pass it has this suffix.
         is_backward = call.context.module.endswith(BACKWARD_MARK)
         if effect.kind == "passed on" or effect.infinite_inputs:
-            # Gradients never flow into the model's forward pass. They do flow to the other ranks, in the same step.
+            # A call may have inherited the overflow of any rank in the same step. A call of the forward pass cannot
+            # have, because it gets no gradients.
             is_forward = bool(call.context.module) and not is_backward
             if is_forward or not self.first_overflow_by_step:
                 return False
             return self._find_skipped_step(call) in self.first_overflow_by_step
-        if not (is_backward and _is_float16_overflow(call, effect)):
+        if not (is_backward and _could_smaller_scale_prevent(call, effect)):
             return False
         step = self._find_skipped_step(call)
         if step is not None:
@@ -74,7 +75,7 @@ def _lowers_scale(update: RecordedCall, previous_update: RecordedCall | None) ->
     """Return whether an update lowered a scale that was above 1. A smaller scale cannot have caused an overflow."""
     try:
         before, after = _read_scales(update)
-        if before is None and previous_update is not None:  # A log of fingerprints seldom has those of inputs.
+        if before is None and previous_update is not None:  # `--stats` seldom logs the fingerprint of an input.
             _, before = _read_scales(previous_update)
     except CaseError:
         return False  # The overflow is then reported like any other.
@@ -86,7 +87,7 @@ def _read_scales(update: RecordedCall) -> tuple[float | None, float | None]:
     operands = read_fingerprinted(update)  # the call's inputs and outputs, by name
     if operands is None or not operands.inputs:
         return None, None
-    before = next(iter(operands.inputs.values()))
+    before = next(iter(operands.inputs.values()))  # The first input is the scale, which the update changes in place.
     after = next((output for output in operands.outputs.values() if output.name == before.name), None)
     return _largest_value(before), None if after is None else _largest_value(after)
 
@@ -96,13 +97,14 @@ def _largest_value(operand: Operand) -> float | None:
     return None if fingerprint is None else fingerprint.max
 
 
-def _is_float16_overflow(call: RecordedCall, effect: CallEffect) -> bool:
+def _could_smaller_scale_prevent(call: RecordedCall, effect: CallEffect) -> bool:
     """Return whether a smaller scale could have prevented the NaN or Inf that a call made from finite inputs."""
     operands = read_fingerprinted(call)
     if operands is None:
         return False
     dtypes = [output.tensor.dtype for output in operands.outputs.values() if output.tensor]
-    return is_float16_overflow(call.context.op, dtypes, bool(effect.infinite_outputs), _divides_by_zero(operands))
+    has_inf = bool(effect.infinite_outputs)
+    return is_float16_overflow(call.context.op, dtypes, has_inf, _divides_by_zero(operands))
 
 
 def _divides_by_zero(operands: CallOperands) -> bool:
@@ -113,7 +115,6 @@ def _divides_by_zero(operands: CallOperands) -> bool:
     if not tensors:
         return False
     divisor = tensors[-1]
-    if divisor.fingerprint is not None:  # It shows a zero only if that is the smallest value or the largest.
+    if divisor.fingerprint is not None:  # A fingerprint shows a zero only if that is the minimum or the maximum.
         return 0 in (divisor.fingerprint.min, divisor.fingerprint.max)
-    # An operand has a `stored_values_id` only if its values were kept.
     return divisor.has_values and not divisor.read().all()

@@ -1,16 +1,16 @@
 """Following infinities through the calls of one process, until they prove to be masks or faults.
 
-A mask is a tensor that a program fills with -Inf on purpose, as for attention. A suspect is a call at which an infinity
-appeared that may be a mask or a fault. The suspect is open until a later call absorbs that infinity: it takes the
-infinity in and gives finite results, as softmax does. The suspect is then cleared. That is not final, because other
-calls may read the same infinity: one that reaches a loss is a fault, whoever absorbed it.
+A *mask* is a tensor that a program fills with -Inf on purpose, as for attention. A *suspect* is a call at which an
+infinity appeared that may be a mask or a fault. The suspect is *open* until a later call *absorbs* that infinity: that
+call takes the infinity in and gives finite results, as softmax does. The suspect is then *cleared*. Other calls may
+still read the same infinity. If it reaches a loss, it is a fault, even if its suspect was cleared.
 
-A call's effect says what it did with NaNs and infinities. A content id is a hash by which a value is recognised when it
-reaches another call. An effect's `infinite_inputs` and `infinite_outputs` are the content ids of the tensors that have
-an infinity, and its `negates_inf` says that the call made +Inf out of -Inf.
+A call's *effect* says what it did with NaNs and infinities. A *content id* is a hash by which a value is recognised
+when it reaches another call. An effect's `infinite_inputs` and `infinite_outputs` are the content ids of the tensors
+that have an infinity, and its `negates_inf` says that the call made +Inf out of -Inf. An infinity can be *traced* if an
+earlier call had a tensor with the same content id.
 
-A `RecordedCall` is one call as its run's log lists it. A `BoundedCache` is a dict that forgets entries once it is
-full.
+A `BoundedCache` is a dict that forgets its entries once it is full.
 """
 
 from typing import Literal, NamedTuple
@@ -19,7 +19,7 @@ from optrace.diagnose.compact_calls import RecordedCall
 from optrace.metrics.nonfinite.effects import CallEffect, ContentIds
 from optrace.runtime.bounded_cache import BoundedCache
 
-_MAX_OPEN_SUSPECTS = 64  # Only the first is ever reported, so a few are enough.
+_MAX_OPEN_SUSPECTS = 64  # Only the oldest open suspect is ever reported, so a few are enough.
 
 
 class NanOrigin(NamedTuple):
@@ -45,12 +45,13 @@ class InfSuspects:
 
     def __init__(self) -> None:
         self.open: dict[RecordedCall, NanOrigin] = {}  # the suspects that have not been cleared, oldest first
-        # Suspects that were cleared by a call whose infinities could not be traced, so they may have come from others.
+        # The suspects that were cleared by a call whose infinities could not be traced. That may have been a mistake.
         self._cleared_by_guess: dict[RecordedCall, NanOrigin] = {}
         # For each value that contains an infinity, by its content id: the suspects that the infinity came from.
-        self._sources: BoundedCache[str | None, frozenset[RecordedCall]] = BoundedCache(1 << 16)
-        self._makers: BoundedCache[str | None, _InfMaker] = BoundedCache(1 << 16)  # by content id, cleared or not
-        self._latest_suspect: NanOrigin | None = None  # cleared or not
+        self._suspects_by_value: BoundedCache[str | None, frozenset[RecordedCall]] = BoundedCache(1 << 16)
+        # For each such value: the call at which its infinity began. This is kept even after a suspect is cleared.
+        self._maker_by_value: BoundedCache[str | None, _InfMaker] = BoundedCache(1 << 16)
+        self._latest_suspect: NanOrigin | None = None  # It may have been cleared.
         self._has_seen_mask = False
 
     def add_suspect(self, origin: NanOrigin, effect: CallEffect) -> None:
@@ -64,15 +65,15 @@ class InfSuspects:
         if len(self.open) >= _MAX_OPEN_SUSPECTS or self._suspects_behind(effect.infinite_outputs):
             return
         self.open[call] = origin
-        sources = frozenset([call])
+        suspect_calls = frozenset([call])
         if origin.kind == "arrived":
-            self._set_sources(effect.infinite_inputs, sources)
-        self._set_sources(effect.infinite_outputs, sources)
+            self._set_suspect_calls(effect.infinite_inputs, suspect_calls)
+        self._set_suspect_calls(effect.infinite_outputs, suspect_calls)
 
     def note_mask(self, origin: NanOrigin, effect: CallEffect) -> None:
         """Note a call that made a mask. Its infinities come from no suspect."""
         self._has_seen_mask = True
-        self._set_sources(effect.infinite_outputs, frozenset())
+        self._set_suspect_calls(effect.infinite_outputs, frozenset())
         self._set_maker(effect.infinite_outputs, _InfMaker(origin, is_mask=True))
 
     def note_passed_on(self, call: RecordedCall, effect: CallEffect) -> None:
@@ -82,10 +83,11 @@ class InfSuspects:
             maker = self._guess_maker()
         if maker is not None:
             self._set_maker(effect.infinite_outputs, maker)
-        if maker is not None and effect.negates_inf:  # -Inf became +Inf, as in a per-sample loss: follow it anew.
+        if maker is not None and effect.negates_inf:
+            # -Inf became +Inf, as in a per-sample loss. That is no mask, so this call becomes a new suspect.
             self._open_suspect(call, _with_consequence(maker.origin, call), effect)
         elif self._are_inputs_traced(effect):
-            self._set_sources(effect.infinite_outputs, self._sources_of(effect.infinite_inputs))
+            self._set_suspect_calls(effect.infinite_outputs, self._suspect_calls_of(effect.infinite_inputs))
         elif effect.negates_inf or not (self.open or self._has_seen_mask):
             self.add_suspect(NanOrigin("arrived", call, effect.reason), effect)
 
@@ -101,18 +103,18 @@ class InfSuspects:
         return NanOrigin("arrived", call, effect.reason) if maker is None else _with_consequence(maker.origin, call)
 
     def _guess_maker(self) -> _InfMaker | None:
-        """Return the likeliest maker of an infinity that came through a slice, or through unrecorded code."""
+        """Return the likeliest maker of an infinity that cannot be traced, as after a slice or unrecorded code."""
         origin = next(iter(self.open.values()), self._latest_suspect)
         return None if origin is None else _InfMaker(origin, is_mask=False)
 
     def _find_maker(self, effect: CallEffect) -> _InfMaker | None:
-        """Return where the call's infinite inputs began, if that is known. A suspect comes before a mask."""
-        makers = [self._makers[value] for value in effect.infinite_inputs if value in self._makers]
+        """Return where the call's infinite inputs began, if that is known. A suspect is preferred to a mask's maker."""
+        makers = [self._maker_by_value[value] for value in effect.infinite_inputs if value in self._maker_by_value]
         return min(makers, key=lambda maker: maker.is_mask, default=None)
 
     def _set_maker(self, values: ContentIds, maker: _InfMaker) -> None:
         for value in values:
-            self._makers.put(value, maker)
+            self._maker_by_value.put(value, maker)
 
     def clear_absorbed(self, effect: CallEffect) -> int:
         """Clear the suspects whose infinities a call absorbed. Return how many of them thus prove to have made a mask.
@@ -121,7 +123,7 @@ class InfSuspects:
         """
         self._has_seen_mask = True
         cleared = []
-        for call in self._sources_of(effect.infinite_inputs):
+        for call in self._suspect_calls_of(effect.infinite_inputs):
             self._cleared_by_guess.pop(call, None)
             if call in self.open:
                 cleared.append(self.open.pop(call))
@@ -131,7 +133,7 @@ class InfSuspects:
             self.open = {}
         return sum(origin.kind == "made" for origin in cleared)
 
-    def find_source(self, effect: CallEffect) -> NanOrigin | None:
+    def find_suspect_behind(self, effect: CallEffect) -> NanOrigin | None:
         """Return the suspect that a call's infinite inputs came from. If they cannot be traced, guess the oldest."""
         suspects = self._suspects_behind(effect.infinite_inputs)
         if not suspects and not self._are_inputs_traced(effect):
@@ -140,19 +142,20 @@ class InfSuspects:
 
     def _suspects_behind(self, values: ContentIds) -> list[NanOrigin]:
         """Return the suspects that these values' infinities came from, except those that were cleared for certain."""
-        sources = self._sources_of(values)
-        return [origin for call, origin in (self._cleared_by_guess | self.open).items() if call in sources]
+        suspect_calls = self._suspect_calls_of(values)
+        return [origin for call, origin in (self._cleared_by_guess | self.open).items() if call in suspect_calls]
 
     def _are_inputs_traced(self, effect: CallEffect) -> bool:
         """Return whether the call's infinite inputs were all seen before, and so are not from unrecorded code."""
-        return bool(effect.infinite_inputs) and all(value in self._sources for value in effect.infinite_inputs)
+        values = effect.infinite_inputs
+        return bool(values) and all(value in self._suspects_by_value for value in values)
 
-    def _sources_of(self, values: ContentIds) -> frozenset[RecordedCall]:
-        return frozenset(call for value in values for call in self._sources.get(value, ()))
+    def _suspect_calls_of(self, values: ContentIds) -> frozenset[RecordedCall]:
+        return frozenset(call for value in values for call in self._suspects_by_value.get(value, ()))
 
-    def _set_sources(self, values: ContentIds, sources: frozenset[RecordedCall]) -> None:
+    def _set_suspect_calls(self, values: ContentIds, suspect_calls: frozenset[RecordedCall]) -> None:
         for value in values:
-            self._sources.put(value, sources)
+            self._suspects_by_value.put(value, suspect_calls)
 
 
 def _with_consequence(origin: NanOrigin, call: RecordedCall) -> NanOrigin:

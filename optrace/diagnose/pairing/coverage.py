@@ -1,10 +1,15 @@
 """Finding what the pairs of tensors leave out of each run.
 
-A *pair* joins a tensor of each run, which are each other's *partners*. It compares a *region* of each, whose *cuts*
-narrow axes to ranges. The *rest* of a paired tensor is what no pair compares. It is *extra* if the other run has
-nothing that it could stand for, and if it is like padding: whole rows, a constant, or a few columns at one end. Only
-the user knows whether extra rows are padding or were lost. A *tap* is a value that the program recorded with
-`optrace.tap`.
+A *pair* joins a tensor of each run, and these two are each other's *partners*. A pair may compare only a *region* of a
+tensor. Each *cut* of a region narrows one axis to a range. The *rest* of a paired tensor is the part that no pair
+compares.
+
+A rest is *extra* if the other run has nothing that it could stand for, and if it looks like padding: whole rows, a
+constant, or a few columns at one end. *Rows* are tokens or sequences, and *columns* are features. Only the user knows
+whether extra rows are padding, or are missing from the other run by mistake.
+
+A *tap* is a value that the program recorded with `optrace.tap`. A *step* is one turn of the program's main loop. A
+*rank* is one process of a distributed run.
 """
 
 from bisect import bisect_left
@@ -34,7 +39,8 @@ class RunCoverage:
     with_extra_rows: list[RunTensor] = field(default_factory=list)
     partly_paired: list[RunTensor] = field(default_factory=list)  # The rest of each is not extra, so it may be wrong.
     unpaired_last_result: RunTensor | None = None
-    unpaired_results_of_steps: list[RunTensor] = field(default_factory=list)  # the last result's like in other steps
+    # The unpaired tensors of other steps that have the same name as the run's last result.
+    unpaired_results_of_steps: list[RunTensor] = field(default_factory=list)
 
     @property
     def unpaired_taps(self) -> list[RunTensor]:
@@ -42,21 +48,21 @@ class RunCoverage:
 
 
 def measure_coverage(run: TensorRun, pairs: PairSet, values: TensorValues) -> RunCoverage:
-    """Return how much of a run, which is either of the two that `pairs` joins, is compared."""
-    tensors = [tensor for tensor in run.unrepeated_tensors if not tensor.summed_tensors]
+    """Return how much of `run` the pairs compare. `run` is either of the two runs that `pairs` joins."""
+    tensors = [tensor for tensor in run.unrepeated_tensors if not tensor.is_sum_over_ranks]
     coverage = RunCoverage(len(tensors), [tensor for tensor in tensors if not pairs.involving(tensor)])
     final_results = _check_final_results(run, pairs, coverage)
     named = [tensor for tensor in tensors if tensor.is_tap or _is_module_result_paired_by_name(tensor, pairs)]
-    needed_whole = {*named, *final_results}
-    leftovers = _UnpairedTensors(pairs.run_b if run is pairs.run_a else pairs.run_a, pairs, values)
+    must_be_compared_whole = {*named, *final_results}
+    other_unpaired = _UnpairedTensors(pairs.run_b if run is pairs.run_a else pairs.run_a, pairs, values)
     for tensor in _without_repeats([*named, *final_results, *tensors]):
         parts = _list_compared_parts(tensor, pairs)
         if not _has_rest(tensor, parts):
             continue
-        if tensor not in needed_whole:
+        if tensor not in must_be_compared_whole:
             if _is_result_with_extra_rows(tensor, parts):
                 coverage.with_extra_rows.append(tensor)
-        elif _is_rest_like_padding(tensor, parts, values) and not leftovers.may_stand_for_rest(tensor, parts):
+        elif _is_rest_like_padding(tensor, parts, values) and not other_unpaired.may_stand_for_rest(tensor, parts):
             coverage.with_extra_rows.append(tensor)
         else:
             coverage.partly_paired.append(tensor)
@@ -64,7 +70,10 @@ def measure_coverage(run: TensorRun, pairs: PairSet, values: TensorValues) -> Ru
 
 
 def _check_final_results(run: TensorRun, pairs: PairSet, coverage: RunCoverage) -> list[RunTensor]:
-    """Return the run's last result and its like in each other step. Note in `coverage` those that have no partner."""
+    """Return the run's last result, and the result of that name in each other step.
+
+    Those that have no partner are noted in `coverage`.
+    """
     last_results = run.last_results()
     if not last_results:
         return []
@@ -73,7 +82,7 @@ def _check_final_results(run: TensorRun, pairs: PairSet, coverage: RunCoverage) 
     if not paired:
         coverage.unpaired_last_result = last_results[0]
         return []
-    results = run.list_like_in_each_step(paired[0])
+    results = run.list_same_result_in_each_step(paired[0])
     coverage.unpaired_results_of_steps = [
         tensor for tensor in results if not (tensor.is_tap or pairs.involving(tensor))
     ]
@@ -101,7 +110,7 @@ class _ComparedPart(NamedTuple):
 
 
 class _UnpairedTensors:
-    """The tensors of one run that have no partner. A wrong part of a tensor of the other run may belong to one."""
+    """The tensors of one run that have no partner. One of them may stand for the rest of a tensor of the other run."""
 
     def __init__(self, run: TensorRun, pairs: PairSet, values: TensorValues) -> None:
         self._values = values
@@ -109,7 +118,7 @@ class _UnpairedTensors:
         places = set()
         paired_places = set()
         for tensor in run.tensors:
-            if tensor.summed_tensors or not tensor.is_float:
+            if tensor.is_sum_over_ranks or not tensor.is_float:
                 continue
             place = (tensor.name, tensor.call.step, tensor.rank)
             places.add(place)
@@ -120,13 +129,17 @@ class _UnpairedTensors:
         self._names_unpaired_in_some_step_or_rank = {name for name, _, _ in places - paired_places}
 
     def may_stand_for_rest(self, tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
-        """Return whether a partner is a slice of an unpaired tensor, or is unpaired in another step or rank."""
+        """Return whether some unpaired tensor may stand for the rest of `tensor`, which is of the other run.
+
+        That is so if the partner of `tensor` is a slice of an unpaired tensor, or if a tensor with the partner's name
+        is unpaired in another step or rank.
+        """
         if self._is_slice_of_unpaired(parts[0].partner, tensor):
             return True
         return any(part.partner.name in self._names_unpaired_in_some_step_or_rank for part in parts)
 
     def _is_slice_of_unpaired(self, partner: RunTensor, tensor: RunTensor) -> bool:
-        """Return whether the partner's values also lie in a nearby unpaired tensor that fits all of `tensor`."""
+        """Return whether the partner's values also lie in a nearby unpaired tensor whose shape fits all of `tensor`."""
         same_size = self._by_count[tensor.element_count]
         position = bisect_left(same_size, partner.position_in_run, key=lambda other: other.position_in_run)
         nearby = same_size[max(position - _NEARBY_TENSORS, 0) : position + _NEARBY_TENSORS]
@@ -139,7 +152,7 @@ def _list_compared_parts(tensor: RunTensor, pairs: PairSet) -> list[_ComparedPar
     """Return the compared parts of the tensor. Unless it is a tap, those of tensors with the same bytes count too."""
     parts = []
     for pair in pairs.involving(tensor):
-        if pair.layout is None:
+        if pair.layout is None:  # The shapes do not fit. Otherwise the layout has a region of each tensor.
             continue
         for paired, region, partner in ((pair.a, pair.layout.a, pair.b), (pair.b, pair.layout.b, pair.a)):
             originals = [other.first_with_same_bytes for other in (paired, *paired.summed_tensors)]
@@ -159,9 +172,10 @@ def _has_rest(tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
 
 
 def _is_result_with_extra_rows(tensor: RunTensor, parts: list[_ComparedPart]) -> bool:
-    """Return whether a call returned the tensor, and no pair compares anything of some of its rows.
+    """Return whether a call returned the tensor, and some of its rows are not compared at all.
 
-    A KV cache has the rows of earlier steps, and a framework's ops slice tensors in many ways. So neither counts.
+    A tensor that a call stored in an argument does not count, since a KV cache also has the rows of earlier steps. Nor
+    does a result of a built-in op like `aten.slice`, since such ops cut tensors in many ways.
     """
     is_among_framework_ops = tensor.is_from_framework_op and not any(part.partner.is_tap for part in parts)
     if not tensor.is_output or tensor.is_stored_in_argument or is_among_framework_ops:
@@ -171,7 +185,7 @@ def _is_result_with_extra_rows(tensor: RunTensor, parts: list[_ComparedPart]) ->
 
 
 def _list_row_cuts(tensor: RunTensor, part: _ComparedPart) -> tuple[Cut, ...]:
-    """Return the part's cuts that keep some tokens or sequences. Any other keeps some features, called columns here."""
+    """Return those of the part's cuts that select rows. Its other cuts select columns."""
     if part.region.shape != tensor.shape:
         return ()
     return tuple(cut for cut in part.region.cuts if part.region.is_cut_along_rows(cut, part.partner.shape))

@@ -1,8 +1,10 @@
 """Measuring how far the tensor of run B is from its partner in run A.
 
-A *row* is a line along the last axis of A's tensor, which is usually one token. A *fingerprint* is the few numbers that
-`--stats` logs in place of a tensor's values. Its projected norm leaves out NaN, Inf and *mask values*, which are the
-hugely negative numbers that an attention mask has in place of -Inf.
+A `TensorPair` has the two tensors as `a` and `b`. Its `layout` says how they must be cut or reordered to line up, and
+is None if their shapes do not fit. A *row* is a line along the last axis of A's tensor, which is usually one token.
+
+A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. Its `projected_norm` leaves out
+NaN, Inf and *mask values*, which are the hugely negative numbers that an attention mask has in place of -Inf.
 """
 
 import math
@@ -19,8 +21,8 @@ from optrace.model.elements import Array
 
 _SHORTEST_ROW = 16  # Shorter rows vary too much in size by chance.
 _PIECE_ELEMENTS = 1 << 20  # Arrays are widened to float64 in pieces of about this size.
-_GRID_SAMPLE = 256
-_LIKE_EXTREMES = 0.05  # Rounding to bfloat16 moves a minimum, a maximum or a norm by less than this share.
+_NARROW_DTYPE_SAMPLES = 256  # how many values are tested for being exact in a 16-bit dtype
+_SIMILAR_EXTREMES = 0.05  # Rounding to bfloat16 moves a minimum, a maximum or a norm by less than this share.
 _TRANSPOSED_ERROR = 0.1  # A transposed tensor seems to have at least this error.
 
 
@@ -28,18 +30,22 @@ class PairErrors(NamedTuple):
     """The differences between the two tensors of a pair."""
 
     relative_error: float  # the norm of B - A over the norm of A
-    cosine: float | None = None
+    cosine: float | None = None  # the cosine similarity of A and B
     largest_difference: float | None = None  # absolute; fingerprints do not show it
     # The relative error after the larger rows are scaled down to the median row. Language models give one token huge
     # values, which would hide an error in all the others.
     balanced_error: float = 0.0
     worst_row_error: float = 0.0  # the largest relative error of a row, after the same scaling
-    scale_error: float = 0.0  # If B is about A times a factor, this is that factor less 1.
-    # a 16-bit dtype that has all of B's or A's values, though they are stored wider
-    hidden_narrow_dtype: str | None = None
-    why_infinite: str = ""  # such as shapes that do not fit
+    scale_error: float = 0.0  # If B is about A times a factor, this is that factor minus 1.
+    # A 16-bit dtype in which B's or A's values are exact, though they are stored in a wider dtype.
+    narrow_dtype_of_values: str | None = None
+    why_infinite: str = ""  # the reason if the error is infinite, such as shapes that do not fit
     is_from_fingerprints: bool = False
-    may_be_transposed: bool = False  # The fingerprints differ, but in nothing that a transpose would leave alone.
+    # The fingerprints differ, but their minimum, maximum and norm agree. So B may only be A transposed.
+    may_be_transposed: bool = False
+
+
+_NO_ERRORS = PairErrors(relative_error=0.0, cosine=1.0, largest_difference=0.0)
 
 
 def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
@@ -50,7 +56,7 @@ def measure_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
         return _estimate_errors(pair, values)
     is_stored_alike = pair.a.operand.equality_key == pair.b.operand.equality_key
     if is_stored_alike and not pair.describe_layout():  # Nothing is cut or reordered.
-        return PairErrors(0.0, 1.0, 0.0)
+        return _NO_ERRORS
     with np.errstate(all="ignore"):
         return _measure_arrays(*pair.read_aligned(values))
 
@@ -60,6 +66,7 @@ def _infinite(reason: str) -> PairErrors:
 
 
 def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
+    """Estimate the differences from the tensors' fingerprints."""
     a = values.fingerprint(pair.a)
     b = values.fingerprint(pair.b)
     assert a is not None and b is not None
@@ -69,10 +76,15 @@ def _estimate_errors(pair: TensorPair, values: TensorValues) -> PairErrors:
     relative = distance / (a.projected_norm or b.projected_norm or 1)
     cosine = _cosine(a.projected_norm**2, b.projected_norm**2, distance**2)
     extremes_and_norms = ((a.min, b.min), (a.max, b.max), (a.norm, b.norm))
-    has_like_values = all(math.isclose(x, y, rel_tol=_LIKE_EXTREMES) for x, y in extremes_and_norms)
-    may_be_transposed = has_like_values and pair.a.shape != pair.b.shape and relative > _TRANSPOSED_ERROR
+    has_similar_values = all(math.isclose(x, y, rel_tol=_SIMILAR_EXTREMES) for x, y in extremes_and_norms)
+    may_be_transposed = has_similar_values and pair.a.shape != pair.b.shape and relative > _TRANSPOSED_ERROR
     return PairErrors(
-        relative, cosine, None, relative, relative, is_from_fingerprints=True, may_be_transposed=may_be_transposed
+        relative_error=relative,
+        cosine=cosine,
+        balanced_error=relative,
+        worst_row_error=relative,
+        is_from_fingerprints=True,
+        may_be_transposed=may_be_transposed,
     )
 
 
@@ -86,9 +98,9 @@ def _measure_arrays(a: Array, b: Array) -> PairErrors:
     if not np.isfinite(largest).all():
         return _infinite(f"{np.count_nonzero(~np.isfinite(largest)):,} of its rows have NaN or Inf in other places")
     if not squared_errors.any():
-        return PairErrors(0.0, 1.0, 0.0)
+        return _NO_ERRORS
     if not squares_a.any():
-        squares_a = squares_b  # The error is then 1.
+        squares_a = squares_b  # A is all zeros. Measured against B, the relative error is 1.
     sizes = np.maximum(squares_a, np.median(squares_a[squares_a > 0]))
     weighted_squares = (squares_a / sizes).sum()
     return PairErrors(
@@ -98,14 +110,14 @@ def _measure_arrays(a: Array, b: Array) -> PairErrors:
         balanced_error=math.sqrt((squared_errors / sizes).sum() / weighted_squares),
         worst_row_error=math.sqrt((squared_errors / sizes).max()),
         scale_error=float((products / sizes).sum() / weighted_squares),
-        hidden_narrow_dtype=_find_narrow_dtype(b) or _find_narrow_dtype(a),
+        narrow_dtype_of_values=_find_narrow_dtype(b) or _find_narrow_dtype(a),
     )
 
 
 def _sum_rows(a: Array, b: Array) -> Array:
-    """Return five lines, with for each row: |A|², |B|², |B - A|², A·(B - A), and the largest difference.
+    """Return an array of shape (5, rows): each row's |A|², |B|², |B - A|², A·(B - A) and largest difference.
 
-    Places at which both have a mask's hugely negative value, a NaN or the same Inf are left out.
+    Places at which both tensors have a mask value, a NaN or the same Inf are left out.
     """
     wide_type = np.complex128 if np.iscomplexobj(a) or np.iscomplexobj(b) else np.float64
     a = a.astype(wide_type)
@@ -128,13 +140,14 @@ def _cosine(squares_a: float, squares_b: float, squared_error: float) -> float |
 
 
 def _find_narrow_dtype(values: Array) -> str | None:
-    """Return a 16-bit dtype in which a sample of these wider values is exact, as after a tap of `x.float()`."""
+    """Return a 16-bit dtype in which a sample of these wider values is exact, as it is after `x.float()`."""
     if values.dtype.kind != "f" or values.dtype.itemsize <= 2:
         return None
-    sample = values.flat[:: max(values.size // _GRID_SAMPLE, 1)].astype(np.float64)
+    sample = values.flat[:: max(values.size // _NARROW_DTYPE_SAMPLES, 1)].astype(np.float64)
     for name in ("bfloat16", "float16"):
-        # A cast to bfloat16 would import ml_dtypes, which takes longer than a whole small diff.
+        # A cast to bfloat16 would import ml_dtypes, which takes longer than comparing two small runs.
         is_exact = np.array_equal(round_to(sample, DTYPES[name]), sample)
-        if is_exact and len(np.unique(sample % 1)) > _SHORTEST_ROW:  # Whole numbers and halves are exact in any dtype.
+        # Whole numbers and halves are exact in any dtype, so the sample must have many different fractions.
+        if is_exact and len(np.unique(sample % 1)) > _SHORTEST_ROW:
             return name
     return None

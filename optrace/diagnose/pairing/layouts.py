@@ -1,8 +1,8 @@
 """Layouts: the ways in which a tensor of run A and a tensor of run B can hold the same values.
 
 A *region* is a part of one tensor, read in some order of its axes. A *layout* is a region of each tensor, such that the
-two list the same values in row-major order. A *cut* narrows one axis to a range. That is how a fused projection, a
-shard and a padded batch hold another tensor.
+two list the same values in row-major order. A *cut* narrows one axis to a range. A cut is needed where one tensor is
+only a part of the other, as with a fused tensor, a shard or a padded batch.
 
 A *fused* tensor holds several side by side, as q, k and v. A *shard* is the part of a tensor that one process of a
 distributed run has.
@@ -21,13 +21,14 @@ from optrace.model.elements import Array
 
 Shape: TypeAlias = tuple[int, ...]
 
-# How many cuts a search allows in a layout. Each costs more than the last. Interleaved parts count as two cuts.
+# How many cuts a layout has. Searching the layouts with more cuts takes longer. A layout whose parts take turns along
+# an axis counts as having two cuts.
 NO_CUT, ONE_CUT, TWO_CUTS = ALL_CUT_COUNTS = (0, 1, 2)
 
 _MAX_PERMUTED_AXES = 5  # Six axes have 720 orders.
-_MAX_FUSED_PARTS = 16
+_MAX_FUSED_PARTS = 16  # the most tensors that one fused tensor is assumed to hold
 _MAX_STACKED_PARTS = 3  # An axis of up to this size may hold q, k and v.
-_MAX_STARTS = 4096
+_MAX_STARTS = 4096  # the most places along one axis at which a cut is tried
 
 
 class Cut(NamedTuple):
@@ -67,7 +68,10 @@ class Region(NamedTuple):
         return self._replace(cuts=(*self.cuts, cut))
 
     def is_cut_along_rows(self, cut: Cut, partner_shape: Shape) -> bool:
-        """Return whether a cut keeps some tokens or sequences, and not some features or one part of a fused tensor."""
+        """Return whether a cut selects some tokens or sequences, and not some features or one part of a fused tensor.
+
+        `partner_shape` is the shape of the other run's tensor, with which this region is compared.
+        """
         if cut.length == 1:
             return self.shape[cut.axis] > _MAX_STACKED_PARTS
         return cut.length in partner_shape[:-1]
@@ -136,7 +140,7 @@ def list_layouts(shape_a: Shape, shape_b: Shape, cut_count: int) -> list[Layout]
             return []
         return list(dict.fromkeys([Layout(whole_a, whole_b), *_arrange(whole_a, whole_b)]))
     if sorted(sizes_above_one(shape_a)) == sorted(sizes_above_one(shape_b)):
-        return []  # To cut both of these tensors would only leave out the place at which they differ.
+        return []  # The shapes have the same sizes, so a cut would only hide the place at which the tensors differ.
     find_regions = _regions_with_one_cut if cut_count == ONE_CUT else _regions_with_two_cuts
     regions = [*find_regions(whole_a, whole_b), *((a, b) for b, a in find_regions(whole_b, whole_a))]
     layouts = [layout for a, b in dict.fromkeys(regions) for layout in _arrange(a, b)]
@@ -148,7 +152,7 @@ def list_layouts(shape_a: Shape, shape_b: Shape, cut_count: int) -> list[Layout]
 
 def is_transpose_or_reshape(shape_a: Shape, shape_b: Shape) -> bool:
     """Return whether one shape becomes the other when its axes are reordered, and then merged or split."""
-    return math.prod(shape_a) == math.prod(shape_b) and bool(_orders(shape_a, shape_b))
+    return math.prod(shape_a) == math.prod(shape_b) and bool(_list_axis_orders(shape_a, shape_b))
 
 
 def _regions_with_one_cut(large: Region, small: Region) -> Iterator[tuple[Region, Region]]:
@@ -160,16 +164,16 @@ def _regions_with_one_cut(large: Region, small: Region) -> Iterator[tuple[Region
         length, remainder = divmod(size * small.size, large.size)
         if remainder or axis in cut_axes:
             continue
-        if _orders(large.with_cut(Cut(axis, 0, length)).cut_shape, small.cut_shape):
-            for start in _starts(size, length):
+        if _list_axis_orders(large.with_cut(Cut(axis, 0, length)).cut_shape, small.cut_shape):
+            for start in _list_starts(size, length):
                 yield large.with_cut(Cut(axis, start, length)), small
 
 
 def _regions_with_two_cuts(first: Region, second: Region) -> Iterator[tuple[Region, Region]]:
-    """Yield the regions for a `first` that is padded as well as cut, or that has its parts interleaved."""
+    """Yield pairs of equally large regions, for a `first` that is both padded and fused, or has interleaved parts."""
     for axis, size in enumerate(first.shape[:-1]):
         for length in sorted({1, *second.shape}):
-            for start in _starts_of_padded(size, length):
+            for start in _list_starts_in_padded(size, length):
                 unpadded = first.with_cut(Cut(axis, start, length))
                 yield from _regions_with_one_cut(unpadded, second)
                 if length in second.shape[:-1]:
@@ -190,15 +194,18 @@ def _interleaved_parts(large: Region, count: int) -> Iterator[Region]:
         yield Region(shape, (Cut(len(shape) - 2, part, 1),))
 
 
-def _starts(size: int, length: int) -> list[int]:
-    """Return where a part of this length may start. Parts divide their axis evenly, so most starts are left out."""
+def _list_starts(size: int, length: int) -> list[int]:
+    """Return where a part of this length may start, along an axis of this size.
+
+    The parts of a fused tensor divide their axis evenly, so most places need not be tried.
+    """
     step = math.gcd(size, length)
     if size > step * _MAX_FUSED_PARTS:
         step = length
     return sorted({*range(0, size - length + 1, step)[:_MAX_STARTS], size - length})
 
 
-def _starts_of_padded(size: int, length: int) -> list[int]:
+def _list_starts_in_padded(size: int, length: int) -> list[int]:
     """Return where the real rows of a padded axis may start: at either end, or at any item of a small batch."""
     if length >= size:
         return []
@@ -209,22 +216,25 @@ def _starts_of_padded(size: int, length: int) -> list[int]:
 
 def _arrange(a: Region, b: Region) -> Iterator[Layout]:
     """Yield a layout for each order of axes in which the two regions' shapes fit each other."""
-    for order_a, order_b in _orders(a.cut_shape, b.cut_shape):
+    for order_a, order_b in _list_axis_orders(a.cut_shape, b.cut_shape):
         yield Layout(a._replace(order=order_a), b._replace(order=order_b))
 
 
 @lru_cache(1 << 14)
-def _orders(shape_a: Shape, shape_b: Shape) -> list[tuple[Shape | None, Shape | None]]:
-    """Return the orders of A's axes or of B's after which merging neighbouring axes makes the shapes equal."""
+def _list_axis_orders(shape_a: Shape, shape_b: Shape) -> list[tuple[Shape | None, Shape | None]]:
+    """Return the ways to reorder the axes of A or of B so that merging neighbouring axes makes the shapes equal.
+
+    Each is a pair of orders, for A and for B. None leaves the axes as they are.
+    """
     orders: list[tuple[Shape | None, Shape | None]] = []
     if _merges_into(shape_a, shape_b) or _merges_into(shape_b, shape_a):
         orders.append((None, None))
     if len(sizes_above_one(shape_a)) > len(sizes_above_one(shape_b)):
-        return orders + [(order, None) for order in _transposes(shape_a, shape_b)]
-    return orders + [(None, order) for order in _transposes(shape_b, shape_a)]
+        return orders + [(order, None) for order in _list_transposes(shape_a, shape_b)]
+    return orders + [(None, order) for order in _list_transposes(shape_b, shape_a)]
 
 
-def _transposes(shape: Shape, target: Shape) -> Iterator[Shape]:
+def _list_transposes(shape: Shape, target: Shape) -> Iterator[Shape]:
     """Yield each new order of the axes in which `shape` merges into `target`. Axes of size 1 stay in their places."""
     long_axes = tuple(axis for axis, size in enumerate(shape) if size > 1)
     if len(long_axes) > _MAX_PERMUTED_AXES:

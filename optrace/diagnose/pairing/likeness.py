@@ -1,10 +1,13 @@
 """Measuring how alike two tensors are, and finding the layout in which they are most alike.
 
-A *layout* says which part of one tensor, in which order, stands for which part of the other. Each of its *cuts* narrows
-an axis to a range. The *distance* of two arrays is 0 if they are equal, and about 0.7 if they are unrelated. It is
-measured from each array's mean, with outliers clipped, because neighbouring layers share their means and outliers. A
-*fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. Its projections are random sums of
-the values, which leave out NaN, Inf and the hugely negative numbers of a mask.
+A *layout* has a *region* of each tensor: the part, in some order of its axes, that stands for the other's. Each of a
+region's *cuts* narrows an axis to a range. The *distance* of two arrays is 0 if they are equal, and about 0.7 if they
+are unrelated. It is measured from each array's mean, with outliers clipped, because neighbouring layers share their
+means and outliers.
+
+A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. Among them are eight
+*projections*, which are sums of the values with fixed random weights. `projected_norm` is the norm without NaN, Inf and
+the hugely negative numbers of an attention mask.
 """
 
 import math
@@ -26,17 +29,17 @@ UNRELATED_DISTANCE = 0.7  # the distance of two independent normal arrays
 
 _SCREENED_ELEMENTS = 32  # Every layout is tried on this many elements.
 _CHECKED_ELEMENTS = 1024  # The best layouts are then checked on this many.
-_CHECKED_CANDIDATES = 8
+_CHECKED_CANDIDATES = 8  # how many candidates get that check
 _CACHED_BYTES = 1 << 30
-_LOOSEST_DISTANCE = 0.45
-_RESCALING_PENALTY = 0.1  # Arrays that are equal but for a factor have this distance.
+_LOOSEST_DISTANCE = 0.45  # Two tensors never match at a larger distance.
+_RESCALING_PENALTY = 0.1  # Arrays that differ only by a common factor have this distance.
 _FEW_VALUES = 12  # With fewer distinct values than this, a likeness can be chance unless it is very close.
-_CLOSE_DISTANCE = 1e-3
+_CLOSE_DISTANCE = 1e-3  # the distance that counts as very close
 _FINGERPRINT_DISTANCE = 0.05  # Eight projections are this close by chance about once in 1e9 tries.
 
 
 class TensorMatch(NamedTuple):
-    """A tensor of run A that is like a tensor of run B."""
+    """A tensor of run A that is similar to a tensor of run B."""
 
     a: RunTensor
     b: RunTensor
@@ -46,7 +49,7 @@ class TensorMatch(NamedTuple):
 
 
 class TensorValues:
-    """Reads tensors' values and fingerprints, and keeps those that were used last."""
+    """Reads tensors' values and fingerprints, and caches them. It drops the values that were used longest ago."""
 
     def __init__(self) -> None:
         self._arrays: OrderedDict[RunTensor, Array] = OrderedDict()
@@ -59,7 +62,7 @@ class TensorValues:
             self._arrays.move_to_end(tensor)
             return self._arrays[tensor]
         values: Array
-        if tensor.summed_tensors:
+        if tensor.is_sum_over_ranks:
             values = np.sum([self.read(term).astype(np.float64) for term in tensor.summed_tensors], axis=0)
         else:
             values = tensor.operand.read().reshape(-1)
@@ -71,14 +74,14 @@ class TensorValues:
 
 
 class TensorMatcher:
-    """Finds the tensors of run A that are like a given tensor of run B."""
+    """Finds the tensors of run A that are similar to a given tensor of run B."""
 
     def __init__(self) -> None:
         self.values = TensorValues()
         self.tries = 0  # how many pairs of tensors have been looked at
 
     def find_matches(self, candidates: list[RunTensor], b: RunTensor, cut_count: int) -> list[TensorMatch]:
-        """Return the candidates that are like `b` in a layout with this many cuts, each in its best layout."""
+        """Return the candidates that are similar to `b` in a layout with this many cuts, each in its best layout."""
         self.tries += len(candidates)
         with_values = [a for a in candidates if a.has_values and b.has_values]
         matches = [self._check(a, b, layout) for a, layout in self._screen(with_values, b, cut_count)]
@@ -112,7 +115,7 @@ class TensorMatcher:
             ranked.append((float(layout_distances[best]), a, table.layouts[best]))
             start += len(table.layouts)
         ranked.sort(key=lambda entry: entry[0])
-        # A whole tensor has one partner, so candidates that are far behind the best need no check.
+        # Without cuts, `b` can stand for only one tensor, so candidates that are far behind the best need no check.
         limit = min(4 * ranked[0][0] + 1e-6, UNRELATED_DISTANCE) if cut_count == NO_CUT else UNRELATED_DISTANCE
         return [(a, layout) for distance, a, layout in ranked[:_CHECKED_CANDIDATES] if distance <= limit]
 
@@ -139,12 +142,12 @@ class TensorMatcher:
         return _without_masks(_as_real(sample_a)), _without_masks(_as_real(sample_b))
 
     def _match_fingerprints(self, a: RunTensor, b: RunTensor) -> TensorMatch | None:
-        """Return a match if the fingerprints are close. They show no transpose and no part of a tensor."""
+        """Return a match if the fingerprints are close. Fingerprints cannot recognise a transpose or a slice."""
         fingerprint_a = self.values.fingerprint(a)
         fingerprint_b = self.values.fingerprint(b)
         if fingerprint_a is None or fingerprint_b is None or a.element_count != b.element_count:
             return None
-        if has_two_values(fingerprint_a, a.element_count):
+        if shows_at_most_two_values(fingerprint_a, a.element_count):
             return None
         squares_around_mean = fingerprint_a.projected_norm**2 - a.element_count * fingerprint_a.mean**2
         spread = math.sqrt(squares_around_mean) if squares_around_mean > 0 else fingerprint_a.norm
@@ -156,16 +159,16 @@ class TensorMatcher:
 
 
 def _read_fingerprint(tensor: RunTensor) -> ValueFingerprint | None:
-    return None if tensor.summed_tensors else fingerprint_of(tensor.operand)
+    return None if tensor.is_sum_over_ranks else fingerprint_of(tensor.operand)
 
 
-def has_two_values(fingerprint: ValueFingerprint, count: int) -> bool:
-    """Return whether every value is the minimum or the maximum, as in a constant or a mask."""
+def shows_at_most_two_values(fingerprint: ValueFingerprint, count: int) -> bool:
+    """Return whether a fingerprint shows that each of `count` values is the minimum or the maximum, as in a mask."""
     low = fingerprint.min
     high = fingerprint.max
     if not fingerprint.projected_norm:
         return True
-    squares = count * (fingerprint.mean * (low + high) - low * high)  # the sum of squares of such values
+    squares = count * (fingerprint.mean * (low + high) - low * high)  # the sum of squares if that is so
     return count > 2 and math.isclose(squares, fingerprint.norm**2, rel_tol=1e-4)
 
 
@@ -199,7 +202,10 @@ def _sample_table(shape_a: Shape, shape_b: Shape, cut_count: int) -> _SampleTabl
 
 @lru_cache(4096)
 def _sample_indices(region: Region, most: int) -> Array:
-    """Return the flat indices in the tensor of some elements of the region. Regions of one size sample alike."""
+    """Return the flat indices, in the whole tensor, of up to `most` elements of the region.
+
+    Regions of the same size are sampled at the same places, so that their samples can be compared.
+    """
     positions = _sample_positions(region.size, most)
     strides = row_major_strides(region.shape)
     cut_shape = region.cut_shape
@@ -216,6 +222,7 @@ def _sample_positions(count: int, most: int) -> Array:
 
 
 def _as_real(values: Array) -> Array:
+    """Return the values as float64. A complex value becomes the sum of its two parts."""
     if np.iscomplexobj(values):
         values = values.real + values.imag
     return values.astype(np.float64)
@@ -227,7 +234,7 @@ def _without_masks(values: Array) -> Array:
 
 
 def _screening_distances(a: Array, b: Array) -> Array:
-    """Return the distance of each row of `a` from the same row of `b`. Rows of zeros get a middling distance."""
+    """Return a quick distance of each row of `a` from the same row of `b`. Rows of zeros get `_LOOSEST_DISTANCE`."""
     centred_a = a - a.mean(axis=1, keepdims=True)
     centred_b = b - b.mean(axis=1, keepdims=True)
     spread_a = np.abs(centred_a).sum(axis=1, keepdims=True)

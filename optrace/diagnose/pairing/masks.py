@@ -25,7 +25,7 @@ def has_at_most_two_values(values: Array) -> bool:
     return all(len(np.unique(part.astype(np.float64))) <= 2 for part in (sample, values))
 
 
-def is_uniform(values: Array) -> bool:
+def has_one_value(values: Array) -> bool:
     return bool((values == values.flat[0]).all())
 
 
@@ -34,7 +34,7 @@ def is_flag_mask(values: Array) -> bool:
 
 
 def is_additive_mask(values: Array) -> bool:
-    """Return whether the values are an additive mask. Float zeros alone are one, which masks nothing."""
+    """Return whether the values are an additive mask. A float array of only zeros counts as one that masks nothing."""
     has_float_dtype = values.dtype.kind not in "biu"
     return has_float_dtype and bool(((values == 0) | (values.astype(np.float64) < -MASK_MAGNITUDE)).all())
 

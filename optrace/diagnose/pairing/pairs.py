@@ -1,7 +1,8 @@
 """The pairs of tensors that have been found so far. Each joins a tensor of run A with one of run B.
 
 A *layout* says which part of one tensor, in which order, stands for which part of the other. A *tap* is a value that
-the program recorded with `optrace.tap`.
+the program recorded with `optrace.tap`. A *rank* is one process of a distributed run. A tensor may be the sum of one
+tensor from each rank, which are its `summed_tensors`.
 """
 
 from collections import defaultdict
@@ -15,7 +16,7 @@ from optrace.diagnose.pairing.tensor_runs import TensorRun
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.elements import Array
 
-# What joined a pair: the user's `--pair`, equal names, the same call, like values, or like places in the two runs.
+# What joined a pair: the user's option `--pair`, equal names, the same call, similar values, or places in the runs.
 PairedBy: TypeAlias = Literal["option", "name", "call", "values", "place"]
 
 SAME_TENSOR_DISTANCE = 0.02  # Two different tensors of a model are hardly ever closer than this.
@@ -32,7 +33,8 @@ class TensorPair:
     layout: Layout | None  # None if the two were paired by name, and their shapes do not fit each other
     distance: float  # 0 for equal values, and about 0.7 for unrelated ones
     paired_by: PairedBy
-    flag_meaning: FlagMeaning | None = None  # It is set if the tensors are masks, which are then compared as flags.
+    # If the tensors are masks, both are turned into flags of 0 and 1 to be compared. This says what a 1 means.
+    flag_meaning: FlagMeaning | None = None
 
     def read_aligned(self, values: TensorValues) -> tuple[Array, Array]:
         """Return the compared parts of A's tensor and of B's, in one shape. The pair must have a layout."""
@@ -48,7 +50,7 @@ class TensorPair:
         """Return what is done to the tensors before they are compared, such as "reshaped". It may be empty."""
         steps = [] if self.layout is None else [self.layout.describe(self.a.shape, self.b.shape)]
         for run, tensor in (("A", self.a), ("B", self.b)):
-            if tensor.summed_tensors:
+            if tensor.is_sum_over_ranks:
                 steps.append(f"{run} summed over {len(tensor.summed_tensors)} ranks")
         if self.flag_meaning is not None:
             steps.append("as masks")
@@ -61,10 +63,10 @@ class PairSet:
     def __init__(self, run_a: TensorRun, run_b: TensorRun) -> None:
         self.run_a = run_a
         self.run_b = run_b
-        # The pairs that were taken back because their tensors only look alike, by their tensor of B.
+        # The pairs that were removed because their tensors are similar but are different things, by their tensor of B.
         self.look_alikes: dict[RunTensor, TensorPair] = {}
-        self._pairs: dict[TensorPair, None] = {}
-        self._by_first: dict[RunTensor, list[TensorPair]] = defaultdict(list)
+        self._pairs: dict[TensorPair, None] = {}  # an ordered set
+        self._by_first_with_same_bytes: dict[RunTensor, list[TensorPair]] = defaultdict(list)
         self._by_tap: dict[RunTensor, list[TensorPair]] = defaultdict(list)
 
     def add(self, pair: TensorPair) -> None:
@@ -81,15 +83,20 @@ class PairSet:
             pairs.remove(pair)
 
     def involving(self, tensor: RunTensor) -> list[TensorPair]:
-        """Return the pairs that compare some of the tensor's values. A tap has only the pairs that name it."""
-        return self._by_tap.get(tensor, []) if tensor.is_tap else self._by_first.get(tensor.first_with_same_bytes, [])
+        """Return the pairs that have this tensor, or another of its run with the same bytes.
+
+        For a tap, return only the pairs that have the tap itself.
+        """
+        if tensor.is_tap:
+            return self._by_tap.get(tensor, [])
+        return self._by_first_with_same_bytes.get(tensor.first_with_same_bytes, [])
 
     def in_order_of_a(self) -> list[TensorPair]:
         """Return all the pairs, in the order in which run A had their tensors."""
         return sorted(self._pairs, key=lambda pair: (pair.a.position_in_run, pair.b.rank, pair.b.position_in_run))
 
     def in_order_of_b(self, rank: int) -> list[TensorPair]:
-        """Return the pairs of one rank of run B."""
+        """Return the pairs of one rank of run B, in the order in which that rank had their tensors."""
         pairs = [pair for pair in self._pairs if pair.b.rank == rank]
         return sorted(pairs, key=lambda pair: (pair.b.position_in_run, pair.a.position_in_run))
 
@@ -97,11 +104,12 @@ class PairSet:
         """Return the lists through which the pair can be looked up."""
         tensors = [pair.a, pair.b, *pair.a.summed_tensors, *pair.b.summed_tensors]
         by_tap = [self._by_tap[tensor] for tensor in tensors if tensor.is_tap]
-        return by_tap + [self._by_first[first] for first in {tensor.first_with_same_bytes for tensor in tensors}]
+        firsts = {tensor.first_with_same_bytes for tensor in tensors}
+        return by_tap + [self._by_first_with_same_bytes[first] for first in firsts]
 
 
 def split_at_first_wrong_pair(pairs: list[TensorPair]) -> tuple[list[TensorPair], list[TensorPair]]:
-    """Return the pairs before the distance first jumps to that of a wrong tensor, and the pairs from there on."""
+    """Split the pairs at the first whose distance is far above all earlier ones. That pair begins the second list."""
     largest_distance = ROUNDING_DISTANCE
     for position, pair in enumerate(pairs):
         if pair.distance > max(NEW_DIFFERENCE_FACTOR * largest_distance, SAME_TENSOR_DISTANCE):

@@ -1,10 +1,13 @@
 """Recognising two faults that are smaller than a 16-bit dtype's rounding, by the patterns in their errors.
 
-Rounding errors have either sign, so they cancel over many elements. The error of a wrong formula does not. A common
-factor alone proves nothing, since a rounded constant gives one too, and attention turns rounding into one.
+The faults are another formula for an activation, and another *epsilon*: the small number that a layer norm adds to the
+variance. Rounding errors have either sign, so they cancel over many elements. The error of a wrong formula does not. A
+factor that is common to all elements proves nothing, since a rounded constant gives such a factor too, and so does
+rounding inside attention.
 
-A *pair* is a tensor of the trusted run A and one of run B. A *row* is a line along the last axis. An *octave* is a
-range of values from a power of two to the next. A dtype's `eps` is the distance from 1 to its next number.
+A *pair* is a tensor `a` of the trusted run A and a tensor `b` of run B. A *row* is a line along the last axis. An
+*octave* is a range of values from a power of two to the next, and its *bias* is the median of B / A - 1 in that range.
+`dtype_eps` is the distance from 1 to the next number of the runs' 16-bit dtype.
 """
 
 import math
@@ -23,14 +26,15 @@ _FEWEST_VALUES_IN_OCTAVE = 48
 _FEWEST_BIASED_OCTAVES = 3  # Rounding `1 + tanh(x)` gives errors whose sign changes in every octave or two.
 _SMALLEST_SHARE_OF_ONE_SIGN = 0.8
 _LARGEST_SHARE_OF_ZEROS = 0.1  # A correct kernel may round its smallest results to 0.
-_BIAS_OVER_ROUNDING = 4  # An octave's bias must be this many times the dtype's eps, and the whole tensor's error.
-_SMALLEST_VALUE = 2.0**-12  # over the root mean square; kernels approximate erf and tanh less closely below this
+_BIAS_OVER_ROUNDING = 4  # A bias counts if it is this many times both `dtype_eps` and the whole tensor's error.
+# Values below this share of the root mean square are ignored, since kernels approximate erf and tanh less well there.
+_SMALLEST_VALUE = 2.0**-12
 
-_SMALLEST_EPS_EFFECT = 0.25  # in units of the dtype's eps; rounding `variance + eps` can scale a row by this much
+_SMALLEST_EPSILON_EFFECT = 0.25  # times `dtype_eps`; rounding `variance + epsilon` can scale a row by this much
 _SURE_CORRELATION = 5  # in standard deviations of what chance gives; that is about once in a million tries
 
 
-def describe_error_pattern(pair: TensorPair, values: TensorValues, eps: float, relative_error: float) -> str:
+def describe_error_pattern(pair: TensorPair, values: TensorValues, dtype_eps: float, relative_error: float) -> str:
     """Return a sentence on a pattern in the pair's errors that rounding does not make, or else an empty text."""
     a, b = pair.read_aligned(values)
     if np.iscomplexobj(a) or np.iscomplexobj(b) or a.size < _FEWEST_BIASED_OCTAVES * _FEWEST_VALUES_IN_OCTAVE:
@@ -40,9 +44,10 @@ def describe_error_pattern(pair: TensorPair, values: TensorValues, eps: float, r
     if not (np.isfinite(rows_a).all() and np.isfinite(rows_b).all()):
         return ""
     with np.errstate(all="ignore"):
-        if wrong_eps := _describe_wrong_eps(pair, rows_a, rows_b, eps):
-            return wrong_eps
-        return _describe_wrong_tail(rows_a.ravel(), rows_b.ravel(), _BIAS_OVER_ROUNDING * max(eps, relative_error))
+        if wrong_epsilon := _describe_wrong_epsilon(pair, rows_a, rows_b, dtype_eps):
+            return wrong_epsilon
+        smallest_bias = _BIAS_OVER_ROUNDING * max(dtype_eps, relative_error)
+        return _describe_wrong_tail(rows_a.ravel(), rows_b.ravel(), smallest_bias)
 
 
 def _sample_rows(values: Array) -> Array:
@@ -53,7 +58,8 @@ def _sample_rows(values: Array) -> Array:
 def _describe_wrong_tail(a: Array, b: Array, smallest_bias: float) -> str:
     """Describe an error that has one sign, and grows, over several neighbouring octaves of the small negative values.
 
-    The forms of GELU and their like differ by under 0.1% of a whole tensor, but by tens of percent in this tail.
+    Those values are the *tail*. Two formulas for an activation such as GELU differ by under 0.1% of a whole tensor,
+    but by tens of percent in the tail.
     """
     if a.max() <= 0:  # These may be logarithms of probabilities, whose errors have one sign in each row.
         return ""
@@ -72,7 +78,7 @@ def _describe_wrong_tail(a: Array, b: Array, smallest_bias: float) -> str:
 
 
 def _measure_octaves(a: Array, b: Array) -> list[float]:
-    """Return the median of B / A - 1 in each octave of A, from the smallest up. It is 0 where it may be chance."""
+    """Return the bias in each octave of A, from the smallest up. A bias that may be chance is given as 0."""
     if not a.size:
         return []
     _, exponents = np.frexp(a)
@@ -90,7 +96,7 @@ def _measure_bias(a: Array, b: Array) -> float:
     return float(np.median(errors)) if has_many_values else 0.0
 
 
-def _describe_wrong_eps(pair: TensorPair, rows_a: Array, rows_b: Array, eps: float) -> str:
+def _describe_wrong_epsilon(pair: TensorPair, rows_a: Array, rows_b: Array, dtype_eps: float) -> str:
     """Describe errors that scale each row of a norm's result in inverse proportion to the variance of its input."""
     input_rows = _read_input_of_norm(pair)
     if input_rows is None:
@@ -103,27 +109,28 @@ def _describe_wrong_eps(pair: TensorPair, rows_a: Array, rows_b: Array, eps: flo
     scales = scales[is_known]
     if len(scales) <= _SURE_CORRELATION**2:
         return ""
-    # If B's eps is larger by d, a row is scaled by about 1 - d / (2 * variance).
-    added_eps = -2 * float(np.median(scales * variances))
-    expected_scales = -added_eps / (2 * variances)
+    # If B's epsilon is larger by d, a row is scaled by about 1 - d / (2 * variance).
+    added_epsilon = -2 * float(np.median(scales * variances))
+    expected_scales = -added_epsilon / (2 * variances)
     is_explained = np.abs(scales - expected_scales).sum() < np.abs(scales).sum() / 2
-    is_beyond_rounding = abs(expected_scales[len(scales) // 4]) > _SMALLEST_EPS_EFFECT * eps
+    is_beyond_rounding = abs(expected_scales[len(scales) // 4]) > _SMALLEST_EPSILON_EFFECT * dtype_eps
     if not (is_explained and is_beyond_rounding and _are_surely_correlated(scales, expected_scales)):
         return ""
     return (
         "Each row of B is scaled in inverse proportion to the variance of its input. Rounding does not do that. "
-        f"An eps that is about {abs(added_eps):.0e} {'larger' if added_eps > 0 else 'smaller'} in B does."
+        f"An eps that is about {abs(added_epsilon):.0e} {'larger' if added_epsilon > 0 else 'smaller'} in B does."
     )
 
 
 def _read_input_of_norm(pair: TensorPair) -> Array | None:
-    """Return the input rows of the pair's tensor of A, if that is the result of an op or a module named like a norm."""
+    """If A's tensor is the result of an op or a module with "norm" in its name, return the rows of its input."""
     result = pair.a
-    if pair.layout is None or result.summed_tensors or not result.is_output:
+    if pair.layout is None or result.is_sum_over_ranks or not result.is_output:
         return None
     region = pair.layout.a  # the part of A's tensor that is compared
     if "norm" not in result.call.context.op.lower() or region.cut_shape[-1:] != result.shape[-1:]:
         return None
+    # An input whose path starts with "self." is one of the module's weights.
     for path, argument in operands_of_case(result.operand.case).inputs.items():
         if argument.shape == result.shape and argument.has_values and not path.startswith("self."):
             return _sample_rows(region.select(argument.read()))

@@ -1,9 +1,12 @@
 """Deciding, for each pair of tensors, whether rounding explains its error or a difference begins there.
 
-A *point* is such a pair with its errors. Its status is "same", "close" (within rounding), "cause" (a new difference),
-"inputs" (the program gave other inputs), "random", "drift" (rounding that has grown too large), "inherited" (from an
-earlier difference) or "unknown". A balanced error is the relative error after a tensor's largest rows have been scaled
-down. A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values.
+A *pair* has a tensor `a` of run A and a tensor `b` of run B, and a *point* is a pair with its errors. A point's status
+is "same", "close" (within rounding), "cause" (a new difference), "inputs" (the program gave other inputs), "random"
+(the op draws random numbers), "drift" (rounding that has grown too large), "inherited" (from an earlier difference) or
+"unknown".
+
+A *balanced error* is the relative error after a tensor's largest rows have been scaled down. A *fingerprint* is the few
+numbers that `--stats` logs in place of a tensor's values. A dtype's `eps` is the distance from 1 to its next number.
 """
 
 import math
@@ -18,9 +21,9 @@ from optrace.metrics.judge import judge
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 
-_TENSORS_PER_LAYER = 16  # This many unpaired tensors are taken for one more layer that adds rounding.
+_TENSORS_PER_LAYER = 16  # Between two pairs, this many unpaired tensors count as one layer that adds rounding.
 _FINGERPRINT_ROUNDING = 2e-6  # the error that a fingerprint's own rounding can add to an estimate
-_FEWEST_SCALED_ELEMENTS = 256  # The errors of fewer elements may have one sign by chance.
+_FEWEST_SCALED_ELEMENTS = 256  # With fewer elements, B may look like A times a factor by chance.
 
 
 @dataclass
@@ -43,8 +46,9 @@ def set_statuses(points: list[CurvePoint], values: TensorValues, criteria: Crite
         if not errors.relative_error:
             continue
         kind = _apply_criteria(point, values, criteria) or _classify(point, earlier)
-        if kind == "close" and first_kind is None and not criteria and _find_error_pattern(point, values):
+        if kind == "close" and first_kind is None and not criteria and _note_error_pattern(point, values):
             kind = _kind_of_new_difference(point.pair.a)
+        # Fingerprints cannot compare a tensor with its transpose.
         if kind == "unknown" or errors.may_be_transposed:
             kind = "unknown"
         elif kind == "close" and first_kind is None:
@@ -64,12 +68,12 @@ def has_coarse_rounding(point: CurvePoint) -> bool:
 
 def _apply_criteria(point: CurvePoint, values: TensorValues, criteria: Criteria) -> FindingKind | None:
     """Return the status that the user's `--criteria` give the pair, or None if they do not apply."""
-    if not criteria or point.pair.layout is None:
+    if not criteria or point.pair.layout is None:  # A pair has no layout if its shapes do not fit each other.
         return None
     if point.errors.is_from_fingerprints:
         return "unknown"
     a, b = point.pair.read_aligned(values)
-    return "close" if judge(b, a, criteria) else "cause"
+    return "close" if judge(actual=b, expected=a, criteria=criteria) else "cause"
 
 
 def _classify(point: CurvePoint, earlier: _EarlierRounding) -> FindingKind:
@@ -77,13 +81,15 @@ def _classify(point: CurvePoint, earlier: _EarlierRounding) -> FindingKind:
     pair = point.pair
     errors = point.errors
     if not (pair.a.is_float or pair.b.is_float):
+        # Rounding can flip an index or a flag. It cannot change a constant, nor make the error infinite.
         may_be_flipped_by_rounding = earlier.balanced_error > 0 and not errors.why_infinite
         is_drift = may_be_flipped_by_rounding and not pair.b.is_paired_as_constant
         return "drift" if is_drift else _kind_of_new_difference(pair.a)
     own_rounding, amplification = _find_limits(point)
     limit = max(own_rounding, amplification * earlier.balanced_error)
     has_wrong_row = errors.worst_row_error > 2 * max(own_rounding, amplification * earlier.worst_row_error)
-    # Rounding errors have either sign, so they hardly scale a tensor. A wrong eps does little else.
+    # Rounding errors have either sign, so they hardly scale a tensor. A wrong epsilon in a layer norm does scale it.
+    # `scale_error` is f - 1, if B is about A times a factor f.
     limit_of_scale = max(own_rounding / 2, 2 * earlier.balanced_error, errors.balanced_error / 2)
     is_scaled = pair.a.element_count >= _FEWEST_SCALED_ELEMENTS and abs(errors.scale_error) > limit_of_scale
     if errors.balanced_error > limit or has_wrong_row or is_scaled:
@@ -100,13 +106,17 @@ def _find_limits(point: CurvePoint) -> tuple[float, float]:
     roundings, amplification = (2, 4) if has_coarse_rounding(point) else (24, 8)
     unpaired_layers = max(point.unpaired_before / _TENSORS_PER_LAYER, 1)
     own_rounding = roundings * DTYPES[point.coarsest_dtype_so_far].eps * math.sqrt(unpaired_layers)
-    if point.errors.is_from_fingerprints:  # Their estimate may be twice the true error.
+    if point.errors.is_from_fingerprints:  # An estimate from fingerprints may be twice the true error.
         return 2 * own_rounding + _FINGERPRINT_ROUNDING, 2 * amplification
     return own_rounding, amplification
 
 
-def _find_error_pattern(point: CurvePoint, values: TensorValues) -> bool:
-    """Note any pattern in the point's errors that shows a fault below the limits. Return whether there is one."""
+def _note_error_pattern(point: CurvePoint, values: TensorValues) -> bool:
+    """Look for a pattern in the errors that shows a fault smaller than the limits. Return whether there is one.
+
+    A description of the pattern is stored in the point.
+    """
+    # If the runs are compared call by call, the comparison of the calls decides the status.
     is_judged_as_call = point.pair.paired_by == "call"
     if has_coarse_rounding(point) and not (point.errors.is_from_fingerprints or is_judged_as_call):
         eps = DTYPES[point.coarsest_dtype_so_far].eps
@@ -118,5 +128,6 @@ def _kind_of_new_difference(a: RunTensor) -> FindingKind:
     """Return the status of a pair at which a difference begins, given its tensor of run A."""
     if a.is_output:
         return "random" if a.operand.case.record.random else "cause"
+    # An argument of an outermost call comes from the program, unless that call is of a built-in op like `aten.add`.
     is_given_by_program = a.call.parent_number is None and not a.is_from_framework_op
     return "inputs" if is_given_by_program else "cause"

@@ -1,7 +1,10 @@
 """One tensor of a recorded run, with its name and its place in that run.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A tensor may also be a sum that no process had: a
-tensor-parallel layer leaves each rank with one term of its result, and only the sum is like the unsharded result.
+A *tap* is a value that the program recorded with `optrace.tap`. A *module* is a layer of the model. A *rank* is one
+process of a distributed run.
+
+A tensor here may also be a sum over ranks, which no process ever had. A tensor-parallel layer leaves each rank with one
+term of its result, and only the sum of those terms can be compared with the result of a run on one process.
 """
 
 import re
@@ -20,24 +23,29 @@ class RunTensor:
     """One argument or result of one call."""
 
     call: RecordedCall
-    # Of the call: "layer" (a module), "tap", "gradient" (a recorded gradient of a module), "hooks" (a module's result
-    # after its forward hooks), or None for any other op.
+    # "layer" (a module's call), "tap", "gradient" (a recorded gradient of a module), "hooks" (a module's result after
+    # its forward hooks), or None for a call of any other op.
     call_kind: str | None
     path_in_call: str  # where it lies among the call's arguments or results, such as `x` or `result[0]`
-    operand: Operand  # its description, and its values or its fingerprint
+    operand: Operand  # its description, and its values or the few numbers that `--stats` logs in their place
     is_output: bool
     module: str  # the module whose code made it, as far as the log shows
     coarsest_dtype_so_far: str | None = None  # the coarsest float dtype that the run has used up to here
-    position_in_run: int = 0
+    position_in_run: int = 0  # its index among all the tensors of its run
     occurrence_of_name: int = 0  # how many earlier tensors of its rank have its name
     earlier_with_same_bytes: "RunTensor | None" = None
     later_with_same_bytes: list["RunTensor"] = field(default_factory=list)
     summed_tensors: list["RunTensor"] = field(default_factory=list)  # one from each rank, if this tensor is their sum
-    is_paired_as_constant: bool = False  # It is a mask or a constant, so its place in the run says nothing.
+    # It was paired with a tensor of the other run as a mask or a constant. Its place in the run then says nothing.
+    is_paired_as_constant: bool = False
 
     @property
     def first_with_same_bytes(self) -> "RunTensor":
         return self.earlier_with_same_bytes or self
+
+    @property
+    def is_sum_over_ranks(self) -> bool:
+        return bool(self.summed_tensors)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,6 +65,7 @@ class RunTensor:
 
     @property
     def rank(self) -> int:
+        """The rank of the process that had the tensor. This is not its number of dimensions."""
         return self.call.context.rank
 
     @property
@@ -69,12 +78,15 @@ class RunTensor:
 
     @property
     def is_from_framework_op(self) -> bool:
-        """Whether its call is one of a framework's own ops, which have names such as `aten.mul.Tensor`."""
+        """Whether its call is of an op that is built into a framework. Those have names such as `aten.mul.Tensor`."""
         return self.call_kind is None and self.call.context.op.count(".") >= 2
 
     @property
     def is_stored_in_argument(self) -> bool:
-        """Whether a module put it into an argument, such as a KV cache. It was made earlier than its place says."""
+        """Whether a module put it into an argument, such as a KV cache.
+
+        Such a tensor is listed among the module's results, though it was made earlier, inside the module.
+        """
         return self.is_from_module_call and self.is_output and not self.path_in_call.startswith("result")
 
     @property
@@ -103,7 +115,7 @@ class RunTensor:
         return f"{_NUMBER.sub('#', self.call_name)}{self.name.removeprefix(self.call_name)}"
 
     @cached_property
-    def numbered_layer(self) -> str:
+    def layer_name(self) -> str:
         """The name of its call up to the first number, such as `model.layers.3`. It is empty if there is no number."""
         number = _NUMBER.search(self.call_name)
         return self.call_name[: number.end()] if number else ""

@@ -13,7 +13,7 @@ from typing import Annotated
 
 import msgspec
 
-PROJECTION_COUNT = 8  # An estimate of an error is then within a factor of 2 in 98 cases of 100.
+PROJECTION_COUNT = 8  # With this many, an estimated distance is within a factor of 2 of the true one 98 times in 100.
 
 _FLOAT32_PROJECTIONS = struct.Struct(f"<{PROJECTION_COUNT}f")
 _FLOAT64_PROJECTIONS = struct.Struct(f"<{PROJECTION_COUNT}d")
@@ -23,26 +23,28 @@ _PackedProjections = Annotated[
 
 
 def pack_projections(projections: list[float], is_float32: bool) -> bytes:
-    """Return the projections in the form that a `ValueFingerprint` has them in."""
+    """Return the projections as the bytes that `ValueFingerprint.projections` holds."""
     return (_FLOAT32_PROJECTIONS if is_float32 else _FLOAT64_PROJECTIONS).pack(*projections)
 
 
 class ValueFingerprint(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What a log keeps of one tensor's values. A complex value counts as two real ones."""
 
-    # These four are of the finite values. They are 0 if there is none.
+    # `min`, `max`, `mean` and `norm` describe only the finite values. They are 0 if no value is finite.
     min: float
     max: float
     mean: float
     norm: float  # the square root of the sum of squares
     hash: str  # changes with any bit of any value, and with the order of the values
     projections: _PackedProjections  # little-endian float32 or float64; they leave out NaN, Inf and mask values
-    nan: int = 0
+    nan: int = 0  # how many values are NaN
     plus_inf: int = 0
     minus_inf: int = 0
     masked: int = 0  # how many mask values there are
     unmasked_norm: float = 0.0  # the norm without the mask values; it is set only if there are some
-    gaps_hash: str = ""  # a hash of the places of NaN, +Inf, and -Inf or a mask value; it is empty if there are none
+    # A hash of the gaps, which are the places that the projections leave out. It does not tell -Inf from a mask value.
+    # It is empty if there are no gaps.
+    gaps_hash: str = ""
 
     @property
     def inf(self) -> int:
@@ -73,7 +75,7 @@ class ValueFingerprint(msgspec.Struct, frozen=True, omit_defaults=True, gc=False
         return min(max(least, estimate), self.projected_norm + other.projected_norm)
 
     def json_fields(self) -> dict[str, object]:
-        """Return the fields that `--json` shows."""
+        """Return the fields that a command shows under `--json`."""
         fields = {name: getattr(self, name) for name in ("min", "max", "mean", "norm", "nan", "inf", "hash")}
         return fields | {"projections": list(self.read_projections())}
 
@@ -83,7 +85,7 @@ class ValueFingerprint(msgspec.Struct, frozen=True, omit_defaults=True, gc=False
 
 
 class CallFingerprints(msgspec.Struct, omit_defaults=True, gc=False):
-    """The `stats` of the log line that ends a call. The keys are the names that the log gives the call's tensors."""
+    """The fingerprints of one call's tensors, by their names. The call's last log line has them under "stats"."""
 
     # The results, and the inputs that the call wrote. A number among the results has its path as its name, such as
     # `result[1]`. None stands for a tensor that could not be read.
@@ -92,7 +94,7 @@ class CallFingerprints(msgspec.Struct, omit_defaults=True, gc=False):
     random: bool = False  # whether the op draws random numbers
 
     def json_fields(self) -> dict[str, object]:
-        """Return the fields that `--json` shows: the fingerprints of the outputs, by name."""
+        """Return the fields that a command shows under `--json`: the fingerprints of the outputs, by name."""
         return {name: None if output is None else output.json_fields() for name, output in self.outputs.items()}
 
     def __str__(self) -> str:
@@ -103,16 +105,16 @@ class CallFingerprints(msgspec.Struct, omit_defaults=True, gc=False):
 _decode = msgspec.json.Decoder(CallFingerprints).decode
 
 
-def has_only_plain_outputs(stats: bytes) -> bool:
-    """Return True if a log line's `stats` have outputs, all of them were read, and no tensor has NaN, Inf or a mask.
+def is_finite_and_unmasked(stats: bytes) -> bool:
+    """Return True if a call has outputs, all were read, and none of its fingerprints shows NaN, Inf or a mask value.
 
-    This is many times quicker than decoding them.
+    `stats` is a `CallFingerprints` as JSON. Searching that text is many times quicker than decoding it.
     """
     return stats.startswith(b'{"outputs":{"') and b'"gaps_hash"' not in stats and b"null" not in stats
 
 
 def decode_fingerprints(stats: msgspec.Raw | bytes) -> CallFingerprints | None:
-    """Return the fingerprints in the `stats` of a log line, or None if the line has none or they are damaged."""
+    """Decode a `CallFingerprints` from its JSON. Return None if the text is empty or damaged."""
     if not stats:
         return None
     try:

@@ -1,13 +1,13 @@
-"""The protocols that an adapter implements, and the types in their signatures. Import them from here, which is public.
+"""The protocols that an adapter implements, and the types that their methods use. This package is their public home.
 
 An adapter teaches optrace one framework. It is any object, usually a module, behind an entry point of the group
 `optrace.adapters`. The entry point of the `Adapter` itself is named after the framework's top-level module, such as
-`torch`. The other protocols in the other modules here are optional additions to it. `Hook`, `Builtins`, `Kernels`,
-`WorkerSetup`, `Launcher` and `Collectives` have entry points of their own, such as `torch.hook`, and load only when
-they are needed. optrace itself provides the `Recorder`.
+`torch`. `Hook`, `Builtins`, `Kernels`, `WorkerSetup`, `Launcher` and `Collectives` have entry points of their own, such
+as `torch.hook`, and load only when they are needed. Most other protocols are optional methods that one of those objects
+may add. optrace itself provides the `Recorder` and the `StepListener`.
 
-A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
-an `Array` is a NumPy array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helpers.
+A `Record` describes one recorded call, a `Tensor` is the description of a framework's tensor, and an `Array` is a NumPy
+array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_api` has helper functions.
 """
 
 from optrace.model.elements import Array
@@ -61,7 +61,9 @@ from optrace.model.protocols.watching import (
 from optrace.model.record import Record, Sharding, Tensor
 from optrace.model.scope.modules import BACKWARD_MARK
 
-Fingerprint = DescriptionKey  # Both names are public. This has nothing to do with the fingerprints of `--stats`.
+# A second public name for `DescriptionKey`, the hashable summary of a tensor without its values. It is unrelated to the
+# numbers that `--stats` logs, which are also called fingerprints.
+Fingerprint = DescriptionKey
 
 __all__ = [
     "BACKWARD_MARK",

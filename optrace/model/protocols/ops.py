@@ -1,8 +1,10 @@
-"""The parts of an adapter that record and run a framework's ops. Each has an entry point, such as `torch.hook`.
+"""The protocols through which optrace records and runs a framework's ops.
 
-A case is one recorded call, and a `Record` is its content. An `Op` has an op's name, its parameters, and hints such as
-which arguments it writes. An `Array` is a NumPy array. A case's *params* are extra values that go only to a kernel that
-names them.
+A framework implements them in Python entry points, such as `torch.hook`. A *hook* intercepts the framework's op calls.
+A *case* is one recorded call, and a `Record` is its content. To *replay* a case is to run its call again. A case's
+*params* are extra arguments, which go only to a kernel that has parameters with those names.
+
+An `Op` has an op's name, its parameters, and hints such as which arguments it writes. An `Array` is a NumPy array.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -26,7 +28,7 @@ class Recorder(Protocol):
     def wants(self, op: Op) -> bool:
         """Return whether the user's settings select this op for recording.
 
-        If they do not, and the op calls no other op, a hook may run it without `call`.
+        If they do not, and the op calls no other op, a hook may run the op directly, and not through `call`.
         """
 
     def call(
@@ -42,7 +44,7 @@ class Recorder(Protocol):
         """Return `function(*args, **kwargs)`, and record it as a call of `op` if the user's settings select it.
 
         `caller` is the frame of the user's code that made the call; only its `f_code` and `f_lineno` are read. `module`
-        is the path of the model's layer that is running. `params` add to the op's defaults, for this call alone.
+        is the path of the model's layer that is running. `params` are added to the params of this call's case.
         """
 
 
@@ -63,7 +65,10 @@ class StepListener(Protocol):
 
     @property
     def counts_modules(self) -> bool:
-        """Whether steps are so far counted by the model's calls. If not, `has_parameters` need not be worked out."""
+        """Whether each call of the outermost module still counts as a step, because nothing better has been seen.
+
+        If not, the caller of `note_outermost_call` need not work out `has_parameters`.
+        """
 
     def note_optimiser(self, key: Hashable) -> None:
         """Note that the program has an optimiser. `key` stands for the parameters that it updates."""
@@ -76,25 +81,28 @@ class StepListener(Protocol):
 
 
 class StepReporting(Protocol):
-    """An optional addition to the `Hook` of a framework that has tensors, which serves `--steps` and `--modules`."""
+    """Optional methods of a `Hook`, with which optrace records only the steps and layers that the user chose.
+
+    The user chooses them with `--steps` and `--modules`.
+    """
 
     def report_steps(self, listener: StepListener) -> None:
-        """Report the program's events to the listener whenever capture is on, even if the hook is not attached."""
+        """Report optimisers and outermost modules to the listener while optrace records, even without `attach`."""
 
     def switch(self, is_on: bool) -> None:
-        """Let this thread's ops bypass the attached hook, or go to it again."""
+        """Send this thread's ops to the attached hook if `is_on`. Otherwise let them bypass the hook."""
 
     def unhooked_threads(self) -> list[int]:
         """Return the ids of the running threads whose ops bypass the attached hook."""
 
     def running_module(self, caller: FrameType | None) -> str:
-        """Return the path of the module inside which this frame calls a decorated op, or else an empty text."""
+        """Return the path of the layer inside which this frame calls an `@optrace.op` function, or "" if none."""
 
 
 class Builtins(Protocol):
-    """The entry point `<framework>.builtins`, with the ops that replay without a module of the user's.
+    """The entry point `<framework>.builtins`, with the framework's built-in ops, which replay without user code.
 
-    `owns` is asked about every op, so this object should not import its framework until another function is called.
+    `owns` is asked about every op, so this object should not import its framework until another method is called.
     """
 
     def owns(self, op: str) -> bool:
@@ -107,14 +115,14 @@ class Builtins(Protocol):
         """Return the function that runs a custom op, if this module of the user's registers or exports the op."""
 
     def prepare(self, record: Record) -> Record:
-        """Return the record with what the framework knows of the op added: above all, how to generate valid inputs."""
+        """Return the record, with added hints from the framework, above all on how to generate valid inputs."""
 
 
 class CollectiveNames(Protocol):
-    """An optional addition to `Builtins`, which lets `diff` follow a difference from one rank to another."""
+    """An optional addition to `Builtins`, with which `optrace diff` follows a difference from process to process."""
 
     def is_collective(self, op: str) -> bool:
-        """Return whether the op's result also depends on the inputs of other ranks."""
+        """Return whether the op's result also depends on the inputs of other processes, as with an all-reduce."""
 
 
 class OpSemantics(Protocol):
@@ -136,27 +144,30 @@ class OpSemantics(Protocol):
 
 
 class PortedOp(NamedTuple):
-    """What runs a built-in op on some device."""
+    """The function that runs a built-in op on some device."""
 
     function: Function
-    note: str = ""  # what the user should know about a pass, such as that other ops stood in for this one
+    note: str = ""  # shown to the user if the case passes; it may say that other ops were run in place of this one
 
 
 class PortableOps(Protocol):
     """An optional addition to `Builtins`, for a framework whose ops are not the same on all devices."""
 
     def port(self, record: Record, device: str | None) -> PortedOp:
-        """Return what runs the op on this device, or on the recorded one. Raises `Unsupported` if nothing can."""
+        """Return the function that runs the op on `device`, or on the recorded device if that is None.
+
+        Raises `Unsupported` if the op cannot run there.
+        """
 
     def free_results(self, record: Record) -> Mapping[int, ResultFreedom]:
-        """Return how each result that depends on the device may differ, by its position among the results."""
+        """Return how each result that depends on the device may differ. A key is a position among the results."""
 
     def unused_arguments(self, record: Record) -> tuple[str, ...]:
         """Return the names of the arguments through which this op gets an earlier op's "unused" results."""
 
 
 class Kernels(Protocol):
-    """The entry point `<framework>.kernels`, for kernels that are launched rather than called."""
+    """The entry point `<framework>.kernels`, for kernels that are launched on a grid, as Triton's are."""
 
     def recognises(self, kernel: Any) -> bool:
         """Return whether the object is one of the framework's kernels."""
@@ -165,7 +176,7 @@ class Kernels(Protocol):
         """Return the Python function that the kernel was made from, which has the kernel's name and parameters."""
 
     def record(self, kernel: Any, op: Op, recorder: Recorder) -> Any:
-        """Return what `@optrace.op` makes of the kernel: a kernel whose launches go to the recorder."""
+        """Return a kernel like this one whose launches go to the recorder. `@optrace.op` returns that kernel."""
 
     def launcher(self, kernel: Any) -> Function:
         """Return a function that launches the kernel. It takes a case's arguments, and all its params by keyword."""
@@ -175,7 +186,10 @@ class LaunchPrecision(Protocol):
     """An optional addition to `Kernels`, for a language whose kernels may compute float32 at a lower precision."""
 
     def noting_compute_dtypes(self, dtypes: set[str]) -> AbstractContextManager[None]:
-        """Return a context manager within which a launch adds its lower precision, such as `tfloat32`, to the set."""
+        """Return a context manager within which each launch adds to `dtypes` any lower precision that it uses.
+
+        An example of such a precision is `tfloat32`.
+        """
 
     def compute_dtypes_so_far(self) -> set[str]:
         """Return the lower precisions of all the kernels that this process has compiled."""

@@ -1,6 +1,7 @@
-"""The parts of an adapter that set up processes: replay's workers, and the ranks of a distributed job.
+"""The protocols through which optrace sets up a framework's processes.
 
-A *rank* is one of the processes that run a job together. A case is one recorded call, and a `Record` is its content.
+A *case* is one recorded call, and a `Record` is its content. A *worker* is a child process in which optrace runs cases
+again. A *rank* is one of the processes that run a distributed job together.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from optrace.model.record import Record
 
 
 class WorkerSetup(Protocol):
-    """The entry point `<framework>.workers`. It loads in each worker of replay, so it must not import its framework."""
+    """The entry point `<framework>.workers`. Every worker loads it, so it must not import its framework."""
 
     def variables(self, records: Sequence[Record]) -> Mapping[str, str]:
         """Return the environment variables to set in a worker that is about to run these cases."""
@@ -19,7 +20,7 @@ class WorkerSetup(Protocol):
 class Launcher(Protocol):
     """The entry point `<framework>.launcher`, for a program that starts a job's ranks, such as torchrun.
 
-    This entry point loads as soon as capture is on, so it must import neither its framework nor NumPy.
+    This entry point loads as soon as recording starts, so it must import neither its framework nor NumPy.
     """
 
     def job_name(self) -> str | None:
@@ -55,7 +56,7 @@ class Seat(NamedTuple):
 
     rank: int
     world_size: int
-    meeting: str  # unique to the group: a file's path if `is_local`, and else a name in the launcher's store
+    meeting: str  # where the group's ranks meet: a file's path if `is_local`, and else a name in the launcher's `Store`
     is_local: bool  # all ranks are on this machine, and must not listen on any network
 
 

@@ -1,7 +1,8 @@
-"""The optional part of an adapter with which `--stats` reduces a tensor on its device, so that no copy is needed.
+"""Optional methods with which `--stats` sums up a tensor on its device, so that it need not be copied to the host.
 
-`--stats` logs a few numbers, such as sums, for each result. An `Array` is a NumPy array. All other arrays here are the
-framework's, and lie on one device.
+`--stats` logs a few numbers, such as sums, for each result. The methods belong to a framework's adapter, which is the
+object that teaches optrace that framework. An `Array` is a NumPy array. All other arrays here are the framework's, and
+lie on one device.
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,7 +20,7 @@ class ArrayMath(Hashable, Protocol):
 
     @property
     def piece_size(self) -> int:
-        """How many values to work on at once."""
+        """How many values of a large tensor to work on at once."""
 
     @property
     def dtype_for_integer_sums(self) -> str:
@@ -57,8 +58,9 @@ class DeviceReducing(Protocol):
     """A framework that can compute on a device's tensors without the program noticing."""
 
     def computing_on(self, tensor: Any) -> AbstractContextManager[tuple[ArrayMath, Any]]:
-        """Return a context manager that gives the operations for the tensor's device, and the tensor's real values.
+        """Return a context manager that gives the operations for the tensor's device, and the tensor as real numbers.
 
-        A complex tensor gets a last axis of size 2. No hook or gradient may see the work in the block.
-        It raises `Unsupported` if the tensor cannot be read, or if the device cannot do that work.
+        A complex tensor gets a last axis of size 2, for its two parts. The program's hooks and autograd must not see
+        the work inside the `with` block. Raises `Unsupported` if the tensor cannot be read, or if the device cannot do
+        that work.
         """

@@ -1,6 +1,7 @@
-"""An optional addition to an adapter, for tensors of which a call touches only a few rows, such as a paged KV cache.
+"""Optional methods for tensors of which a call touches only a few rows, such as a paged KV cache.
 
-A row is one index of a tensor's first dimension. An `Array` is a NumPy array.
+They belong to a framework's adapter, which is the object that teaches optrace that framework. A row is one index of a
+tensor's first dimension. An `Array` is a NumPy array.
 """
 
 from typing import Any, Protocol

@@ -1,7 +1,8 @@
-"""The `Adapter`, which teaches optrace one framework's tensors, and the optional additions to that same object.
+"""The `Adapter`, which teaches optrace one framework's tensors, and the optional methods that an adapter may add.
 
-A case is one recorded call, and a `Record` is its content. A `Tensor` is the description of a framework's tensor, and
-an `Array` is a NumPy array.
+Each protocol after `Adapter` is one group of optional methods. A case is one recorded call, and a `Record` is its
+content. To replay a case is to run its call again. A `Tensor` is the description of a framework's tensor, and an
+`Array` is a NumPy array.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -75,12 +76,12 @@ class Accelerated(Protocol):
 
 
 class Allocations(Protocol):
-    """A framework whose new tensors can be put into memory that optrace provides, to catch stray accesses."""
+    """A framework whose new tensors can be put into memory that optrace provides, to catch out-of-bounds accesses."""
 
     def allocating_from(self, allocate: Callable[[int, str, int], Any]) -> AbstractContextManager[object]:
         """Return a context manager within which new tensors get their memory from `allocate(size, device, alignment)`.
 
-        That returns a tensor of `size` bytes, or None if the framework is to allocate as usual.
+        `allocate` returns a tensor of `size` bytes, or None if the framework is to allocate as usual.
         """
 
 
@@ -88,11 +89,14 @@ class InPlaceWriting(Protocol):
     """A framework whose tensors can take new values in place, so that a call can be repeated in the same buffers."""
 
     def overwrite(self, storage: Any, memory: Array, views: list[Any]) -> None:
-        """Copy these bytes into `storage`, which `upload` returned. That changes the tensors in `views`."""
+        """Copy the bytes of `memory` into `storage`, which `upload` returned. The tensors in `views` share it."""
 
 
 class StreamWaiting(Protocol):
-    """A framework that can wait for less than `sync` does. Capture waits this way before it reads a call's values."""
+    """A framework that can wait for one thread's work alone. optrace does so before it reads a call's values.
+
+    `Adapter.sync` would wait for all the work on the device.
+    """
 
     def wait_for_stream(self, tensor: Any) -> None:
         """Wait for the work, copies included, that this thread has queued on the tensor's device.
@@ -102,7 +106,10 @@ class StreamWaiting(Protocol):
 
 
 class MemoryOwnership(Protocol):
-    """A framework in which a device's addresses may be handles, so that separate tensors seem to overlap."""
+    """A framework that can tell which allocation a tensor lies in.
+
+    On some devices an address is only a handle, so separate tensors may seem to overlap if judged by their addresses.
+    """
 
     def allocation_of(self, tensor: Any) -> int | None:
         """Return a number that stands for the tensor's block of memory, or None if the tensor borrows its memory.
@@ -115,9 +122,10 @@ class HelperThreads(Protocol):
     """A framework that runs the program's code on threads of its own, as PyTorch does in a device's backward pass."""
 
     def waiting_context(self) -> Context | None:
-        """Return the context variables of the thread for which this one works, or None if it works for no other.
+        """Return the context variables of the program's thread that has handed work to the current thread.
 
-        Raises `LookupError` if this thread works for another one, and the framework cannot tell which.
+        Return None if the current thread is not such a helper. Raises `LookupError` if it is one, and the framework
+        cannot tell which thread it works for.
         """
 
 
@@ -151,7 +159,7 @@ class Tracing(Protocol):
     """A framework that runs a function once on stand-ins for its tensors, called tracers, as `jax.jit` does."""
 
     def is_tracer(self, tensor: Any) -> bool:
-        """Return whether the tensor is a tracer. The real calls then run later, where optrace cannot see them."""
+        """Return whether the tensor is a tracer. A call on tracers computes nothing: compiled code does that later."""
 
 
 class PlainValues(Protocol):
@@ -178,13 +186,14 @@ class PlainValues(Protocol):
 
 
 class LayerRunning(Protocol):
-    """A framework whose models are made of layers, which its `PlainValues` pack as the kind "module".
+    """A framework whose models are made of layers, such as PyTorch's modules, which replay can run.
 
-    Such a tree is a dict of the layer's attributes, and of its class under the key "class".
+    The adapter's `PlainValues.packer` gives a layer the kind "module". Its tree is a dict of the layer's attributes,
+    with its class under the key "class".
     """
 
     def forward_of(self, cls: type, is_random: bool) -> Function:
-        """Return the function that runs a layer of this class. `is_random` says that its result is not compared."""
+        """Return the function that runs a layer of this class. `is_random` says that the recorded call was random."""
 
 
 class Differentiable(Protocol):
@@ -202,7 +211,7 @@ class Differentiable(Protocol):
 
 
 class Compiler(Protocol):
-    """A framework that can compile an implementation, for `--compile`."""
+    """A framework that can compile the function under test, which the user asks for with `--compile`."""
 
     def compile(self, function: Function) -> Function:
         """Return a function that is compiled on its first call. That call must raise rather than run uncompiled."""

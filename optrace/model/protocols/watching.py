@@ -1,7 +1,7 @@
-"""Optional additions to an adapter, with which `optrace watch` judges calls quickly inside the running program.
+"""Optional methods with which `optrace watch` quickly compares a kernel with a reference, inside the running program.
 
-Without them, tensors are copied and compared through NumPy arrays on the host. An *error share* is an element's
-error, divided by the element's own size, or by the size of the small values in its rows and columns if that is larger.
+They belong to a framework's adapter, which is the object that teaches optrace that framework. Without them, tensors are
+copied and compared through NumPy arrays on the host.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,11 @@ from optrace.model.protocols.tensors import Function
 
 
 class ErrorShares(NamedTuple):
-    """How far a tensor is from the expected one. A NaN or an Inf that only one of the two has makes each not finite."""
+    """How far a tensor is from the expected one.
+
+    An element's *share* is its error divided by its expected size. If the values around the element are usually larger,
+    the error is divided by their size. If only one tensor has a NaN or an Inf at some place, no field is finite.
+    """
 
     largest_share: float
     mean_share: float
@@ -20,19 +24,19 @@ class ErrorShares(NamedTuple):
 
 
 class NonFiniteFigures(NamedTuple):
-    """The few numbers that say where a float tensor is not finite. A row lies along the last axis."""
+    """A float tensor's counts of NaN and Inf, and other numbers that show whether it is an attention mask."""
 
     nan: int
     plus_inf: int
     minus_inf: int
     zeros: int
-    rows_of_minus_inf: int
-    lowest: float  # the lowest finite value, or 0 if that is lower
-    lowest_count: int
+    rows_of_minus_inf: int  # how many rows along the last axis have nothing but -Inf
+    lowest: float  # the lowest finite value, or 0 if none is negative
+    lowest_count: int  # how many elements equal `lowest`
 
 
 class Copyable(Protocol):
-    """A framework whose tensors on the host may be read, compared and written through their addresses."""
+    """A framework that can view and copy its tensors, and lets optrace read and write host tensors by address."""
 
     def new_view(self, tensor: Any) -> Any:
         """Return another object for the same elements. What is done to that object is hidden from autograd."""
@@ -70,14 +74,14 @@ class DeviceWatching(Protocol):
 
 
 class CoarseSums(Protocol):
-    """An optional addition to the entry point `<framework>.builtins`, for ops that are known to be imprecise."""
+    """An optional method of the entry point `<framework>.builtins`, which names the ops that sum imprecisely."""
 
     def sums_coarsely_on_cpu(self, op: str) -> bool:
         """Return whether the framework's CPU kernel for the op rounds each partial sum of 16-bit inputs to 16 bits."""
 
 
 class Concealing(Protocol):
-    """A framework in which the program could notice the extra calls that `optrace watch` makes."""
+    """A framework that can hide from the program the extra calls that `optrace watch` makes."""
 
     def hidden_from_program(self) -> AbstractContextManager[object]:
         """Return a context manager within which the program's hooks and caches see none of this thread's ops."""
@@ -92,7 +96,8 @@ class Concealing(Protocol):
         """Give the generators a state that `random_state` returned."""
 
     def call_below_autograd(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        """Call a kernel in place of one of the framework's own ops, whose backward pass the framework will supply.
+        """Call `function`, the user's kernel, in place of a built-in op for which autograd has already been set up.
 
-        Return the kernel's result, and whether the kernel has a backward pass of its own, which goes unused.
+        The framework supplies the built-in op's backward pass. Return the kernel's result, and whether the kernel has a
+        backward pass of its own, which goes unused.
         """

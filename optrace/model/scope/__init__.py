@@ -1,7 +1,7 @@
 """A scope: the steps, modules and ranks that the user has chosen with `--steps`, `--modules` and `--ranks`.
 
 A step is one turn of the program's main loop, a module is a layer of its model, and a rank is one of its processes.
-This package loads while capture is off, so it imports only the standard library.
+Every program that imports optrace loads this package, so it must not import NumPy or any other large package.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from optrace.model.scope.numbers import NumberChoice
 
 @dataclass(frozen=True)
 class ChosenCalls:
-    """The chosen steps, modules and ranks. `ChosenCalls()` chooses every call, and is false."""
+    """A scope: the chosen steps, modules and ranks. `ChosenCalls()` chooses every call, and its `bool` is False."""
 
     steps: NumberChoice = field(default_factory=partial(NumberChoice, "", "step"))
     modules: ModuleChoice = field(default_factory=ModuleChoice)
@@ -25,7 +25,7 @@ class ChosenCalls:
     def parse(cls, steps: str | None, modules: str | None, ranks: str | None) -> Self:
         """Return the scope for the options of a command that reads a recording. Raises `UsageError`."""
         scope = cls(NumberChoice(steps, "step"), ModuleChoice(modules), NumberChoice(ranks, "rank"))
-        # The entry `signal` asks a running program to record the step after each SIGUSR2.
+        # `has_signal` is true for `--steps signal`, which asks a running program to record the step after each SIGUSR2.
         if scope.steps.has_signal:
             raise UsageError("--steps signal is for recording; to choose among the recorded steps, give their numbers")
         return scope
@@ -39,7 +39,7 @@ class ChosenCalls:
 
 
 def format_options(steps: str, modules: str, ranks: str) -> str:
-    """Return the options that have these texts, as one would type them. Those with an empty text are left out."""
+    """Return the three options with these values, as one would type them. An option with an empty value is left out."""
     texts = {"--steps": steps, "--modules": modules, "--ranks": ranks}
     return " ".join(f"{option} {_quote(text)}" for option, text in texts.items() if text)
 

@@ -1,7 +1,7 @@
 """Choosing among recorded calls with `--steps`, `--modules` and `--ranks`, and reporting the entries that match none.
 
-An entry is one item of an option's list, such as `150-152`. A step is one turn of the program's main loop, a module is
-a layer of its model, and a rank is one of its processes.
+A step is one turn of the program's main loop, a module is a layer of its model, and a rank is one of its processes. The
+*scope* is what the three options choose together. An *entry* is one item of an option's list, such as `150-152`.
 """
 
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import suggest_modules
 from optrace.model.scope.numbers import NumberChoice, NumberKind, format_numbers
 
-_LONGEST_LIST = 60  # characters
+_LONGEST_LIST = 60  # A message shortens a list of numbers that has more characters than this.
 
 
 class ScopeFilter:
-    """Tells which calls a scope chooses, and remembers the steps, modules and ranks of all that it was asked about."""
+    """Tells which calls a scope chooses, and remembers every step, module and rank that it was asked about."""
 
     def __init__(self, scope: ChosenCalls) -> None:
         self.scope = scope
@@ -33,13 +33,13 @@ class ScopeFilter:
         return self._is_step_chosen[step] and self._is_module_chosen[module] and self._is_rank_chosen[rank]
 
     def add_seen(self, other: "ScopeFilter") -> None:
-        """Remember also what another filter of the same scope was asked about."""
+        """Also remember the steps, modules and ranks that another filter of the same scope was asked about."""
         self._is_step_chosen |= other._is_step_chosen
         self._is_module_chosen |= other._is_module_chosen
         self._is_rank_chosen |= other._is_rank_chosen
 
     def describe_unmatched(self) -> Iterator[str]:
-        """Yield a message for each entry of the scope that matches none of the calls."""
+        """Yield a message for each entry of the scope that matches no call that `is_chosen` was asked about."""
         yield from _describe_unmatched_numbers(self.scope.steps, "step", set(self._is_step_chosen))
         modules = list(self._is_module_chosen)
         for entry in self.scope.modules.unmatched(modules):

@@ -2,7 +2,8 @@
 
 A module is a layer of a model, such as PyTorch's `nn.Module`. Its path is its dotted name in the outermost module.
 An entry of the choice matches whole dotted parts anywhere in a path, so it also matches the modules below. The
-wildcards `*` and `?` stay within one part. An entry with a `-` subtracts from the others, or from everything.
+wildcards `*` and `?` stay within one part. An entry with a `-` leaves its modules out. If every entry has a `-`,
+all other modules are chosen.
 """
 
 import re
@@ -40,17 +41,20 @@ class ModuleChoice:
         """Parse a text with `;` between its entries, or a list of texts. A choice with no entries chooses all calls."""
         texts = [entry.strip() for entry in _SEPARATOR.split(_join_entries(modules))]
         self.entries = list(dict.fromkeys(_parse_entry(text) for text in texts if text))
-        self._answers: dict[str, bool] = {}  # for each module that was asked about
+        self._is_chosen_by_module: dict[str, bool] = {}
 
     def __bool__(self) -> bool:
         """Return whether the choice has any entry."""
         return bool(self.entries)
 
     def __contains__(self, module: str) -> bool:
-        """Return whether a module is chosen. Its path is empty outside all modules, and may have `BACKWARD_MARK`."""
-        if module not in self._answers:
-            self._answers[module] = self._is_chosen(forward_path(module))
-        return self._answers[module]
+        """Return whether the module with this path is chosen.
+
+        The path may end with `BACKWARD_MARK`. It is empty for a call that was made outside all modules.
+        """
+        if module not in self._is_chosen_by_module:
+            self._is_chosen_by_module[module] = self._is_chosen(forward_path(module))
+        return self._is_chosen_by_module[module]
 
     def _is_chosen(self, path: str) -> bool:
         if any(entry.matches(path) for entry in self.entries if entry.is_subtracted):
@@ -73,7 +77,7 @@ def forward_path(module: str) -> str:
 
 
 def suggest_modules(entry: ModuleEntry, modules: Iterable[str]) -> str:
-    """Return a clause for the end of a message, with the names in these modules that are close to the entry."""
+    """Return a hint for the end of an error message, with the parts of these modules' paths that resemble the entry."""
     paths = set(map(forward_path, modules)) - {""}
     if not paths:
         return " (no call was made inside a module)"

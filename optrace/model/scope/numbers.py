@@ -14,9 +14,9 @@ from optrace.model.errors import UsageError
 NumbersLike: TypeAlias = str | int | Iterable[int] | None
 NumberKind: TypeAlias = Literal["step", "rank"]
 
-SIGNAL = "signal"  # the entry that chooses the step after each SIGUSR2
+SIGNAL = "signal"  # a special entry of `--steps`, which records the next step whenever the program gets SIGUSR2
 
-_DASH = re.compile(r"\s*[-\N{HYPHEN}-\N{EM DASH}\N{MINUS SIGN}]\s*")  # word processors replace the plain one
+_DASH = re.compile(r"\s*[-\N{HYPHEN}-\N{EM DASH}\N{MINUS SIGN}]\s*")  # Pasted text may have a typographic dash.
 _SEPARATOR = re.compile(r"[,;\s]+")
 # A leading zero is refused, so that "1,000" is not read as two steps.
 _RANGE = re.compile(r"(?P<first>0|[1-9][0-9]{0,17})(?P<dash>-(?P<last>0|[1-9][0-9]{0,17})?)?")
@@ -84,7 +84,10 @@ def _parse_range(text: str, kind: NumberKind) -> NumberRange:
 
 
 def checked_numbers(numbers: NumbersLike, kind: NumberKind) -> str:
-    """Return the text of a choice that is given as a text, a number or several numbers. Raises `UsageError`."""
+    """Check a choice that is given as a text, a number or several numbers, and return it as a text like "0-2,9".
+
+    Raises `UsageError` if the choice is not valid.
+    """
     if numbers is None or isinstance(numbers, str):
         return str(NumberChoice(numbers, kind))
     try:

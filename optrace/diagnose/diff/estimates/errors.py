@@ -1,12 +1,14 @@
 """Estimating how one tensor differs between run A and run B, from its two fingerprints.
 
-A fingerprint is a few numbers that stand for the values. Among them are projections, which are sums of the values with
-fixed random weights. They leave out mask values: the hugely negative numbers that a program fills in, as for attention.
-An `OperandPair` has one of a call's inputs or outputs as `a` in run A and as `b` in run B.
+A *fingerprint* is a few numbers that stand for a tensor's values. Among them are *projections*, which are sums of the
+values with fixed random weights. The projections leave out NaN, Inf and *mask values*: the hugely negative numbers that
+a program fills in, as for attention.
 
 A fingerprint's `distance_to` estimates the norm of B - A from the projections. Its `projected_norm` leaves out mask
-values, and its `norm` does not. `nan`, `inf` and `masked` count those values. `gaps_hash` is a hash of their places,
-and is empty if there are none.
+values, and its `norm` does not. `nan`, `inf` and `masked` count the values that are left out. `gaps_hash` is a hash of
+their places, and is empty if there are none.
+
+An *operand* is one of a call's inputs or outputs. An `OperandPair` has it as `a` in run A and as `b` in run B.
 """
 
 import math
@@ -19,9 +21,9 @@ from optrace.diagnose.fingerprinted_calls import fingerprint_of
 from optrace.model.dtypes import DTYPES
 from optrace.model.fingerprints import ValueFingerprint
 
-_FEWEST_SCALED_VALUES = 16  # The errors of fewer values may all point one way by chance.
-_MOST_UNSCALED_SHARE = 0.3  # of an error that is still called a change of scale
-_NEAR_ZERO_SHARE = 0.01  # of the values' root mean square
+_FEWEST_SCALED_VALUES = 16  # With fewer values, B may look like A times a factor by chance.
+_MOST_UNSCALED_SHARE = 0.3  # B counts as A times a factor if the factor leaves at most this share of the error.
+_NEAR_ZERO_SHARE = 0.01  # A value is near zero if it is below this share of the tensor's root mean square.
 _SUM_NOISE = 1e-6  # Computing a fingerprint changes its sums by up to this share of the norm.
 
 
@@ -30,13 +32,13 @@ class ErrorEstimate(msgspec.Struct, gc=False):
 
     error: float  # the root mean square of B - A; infinite if the shapes differ, or the places of NaN and Inf
     magnitude: float  # the root mean square of A's values
-    count: int = 1  # of the values
-    largest_magnitude: float = 0.0  # the largest size of a value
+    count: int = 1  # how many values there are
+    largest_magnitude: float = 0.0  # the largest absolute value in A
     has_whole_numbers: bool = False  # The values are integers or booleans.
     is_near_zero: bool = False  # Some values may be so small that dividing by them would blow up any error.
     # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
     is_mostly_rounding_noise: bool = False
-    is_inherited: bool = False  # The error comes from a call that has made a real difference.
+    is_inherited: bool = False  # The error comes from a call that made a difference which is more than rounding.
 
     @property
     def relative_error(self) -> float:
@@ -63,7 +65,11 @@ class PairedFingerprints(NamedTuple):
         return self.a.hash, self.b.hash
 
     def estimate_error(self, may_masks_differ: bool) -> ErrorEstimate:
-        """Return how the tensors differ. Runs in different dtypes have different mask values on purpose."""
+        """Return how the tensors differ.
+
+        If `may_masks_differ`, other mask values are no error. Runs in different dtypes fill masks with different
+        numbers.
+        """
         distance, norm = self._distance_and_norm(may_masks_differ)
         if not distance and self.a.hash != self.b.hash:
             distance = math.ulp(norm)  # The error is too small to be estimated, but it is not 0.
@@ -77,23 +83,25 @@ class PairedFingerprints(NamedTuple):
         )
 
     def _distance_and_norm(self, may_masks_differ: bool) -> tuple[float, float]:
-        """Return the norm of B - A, and the norm that it is to be set against."""
+        """Return the norm of B - A, and the norm that it must be divided by to give the relative error."""
         a, b, _, _ = self
         distance = a.distance_to(b)
         norm = a.projected_norm or b.projected_norm
-        whole_distance = abs(a.norm - b.norm)  # This includes the mask values.
+        distance_with_masks = abs(a.norm - b.norm)
         if a.masked and b.masked:
-            is_mask_further_out = whole_distance > 0 and whole_distance * norm >= distance * a.norm
-            if is_mask_further_out and not may_masks_differ:
-                return whole_distance, a.norm
+            # This is true if the relative error is at least as large with the mask values as without them.
+            do_masks_differ_most = distance_with_masks > 0 and distance_with_masks * norm >= distance * a.norm
+            if do_masks_differ_most and not may_masks_differ:
+                return distance_with_masks, a.norm
         elif (a.masked or b.masked) and (a.nan, a.inf) == (b.nan, b.inf) and math.isclose(a.min, b.min, rel_tol=0.1):
-            return whole_distance, a.norm  # Large values have only just passed for a mask in one run.
+            # Both runs have about the same hugely negative values, but they count as mask values in only one run.
+            return distance_with_masks, a.norm
         return distance, norm
 
     def find_scale(self) -> float | None:
         """Return the factor that turns A's values into B's, or None if there is none.
 
-        Rounding errors point in all directions, so they do not look like this unless a single value dominates.
+        Rounding errors have either sign, so they do not look like a common factor unless a single value dominates.
         """
         a, b, count, _ = self
         is_spread_out = count >= _FEWEST_SCALED_VALUES and a.min != a.max and max(a.max, -a.min) < 0.8 * a.norm
@@ -114,13 +122,13 @@ class PairedFingerprints(NamedTuple):
         a, b, count, _ = self
         if a.gaps_hash or (a.min, a.max) != (b.min, b.max) or a.distance_to(b) < 100 * _SUM_NOISE * a.norm:
             return False
-        # Rounding errors would move the sum by about that distance, and the norm by about one value's error.
+        # Rounding errors would move the sum by about the tensors' distance, and the norm by about one value's error.
         is_sum_equal = abs(a.mean - b.mean) * count <= _SUM_NOISE * (a.norm + abs(a.mean) * count)
         return is_sum_equal and abs(a.norm - b.norm) <= _SUM_NOISE * a.norm
 
 
 def pair_fingerprints(pair: OperandPair) -> PairedFingerprints | None:
-    """Return the fingerprints of an operand in both runs, or None if either run has neither one nor the values."""
+    """Return an operand's fingerprints in both runs, or None if some run has neither a fingerprint nor values."""
     if pair.a is None or pair.b is None:
         return None
     a = fingerprint_of(pair.a)
@@ -129,8 +137,7 @@ def pair_fingerprints(pair: OperandPair) -> PairedFingerprints | None:
         return None
     tensor = pair.a.tensor
     if tensor is None:  # a plain number
-        return PairedFingerprints(a, b, 1, has_whole_numbers=False)
-    # Float and complex dtypes are `inexact`.
+        return PairedFingerprints(a, b, value_count=1, has_whole_numbers=False)
     return PairedFingerprints(a, b, tensor.count, has_whole_numbers=not DTYPES[tensor.dtype].is_float_or_complex)
 
 

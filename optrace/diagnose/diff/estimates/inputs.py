@@ -1,21 +1,19 @@
-"""Finding out how the inputs of one call differ between run A and run B, though a log has few fingerprints of inputs.
+"""Estimating how the inputs of one call differ between run A and run B, which were logged with `--stats`.
 
-A fingerprint is a few numbers that stand for a tensor's values. An operand is one tensor or plain value among a call's
-inputs or outputs, and an `OperandPair` has it as `a` in run A and as `b` in run B. An `ErrorEstimate` says how the two
-differ. The `ErrorHistory` has the errors of earlier results. The runs have *parted* once some earlier call has made a
-difference that is more than rounding.
+`--stats` logs a *fingerprint*, which is a few numbers, in place of the values of each result. It logs few fingerprints
+of inputs. So an input is usually given the error of its *source*: the earlier result that lies at the same address. The
+`ErrorHistory` has the errors of the earlier results.
 
-An estimate `is_inherited` if it comes from such a difference. It `is_mostly_rounding_noise` if the values are
-themselves mostly rounding errors, and `has_whole_numbers` if they are integers or booleans. `largest_amplified_error`
-gives the largest relative error that a correct op may make out of a given one, and `largest_rounding_of_op` the largest
-that it makes by itself. The history's `precision` is the coarsest dtype that only one run has used, if any.
+An *operand* is one tensor or plain value among a call's inputs or outputs, and an `OperandPair` has it as `a` in run A
+and as `b` in run B. An `ErrorEstimate` says how the two differ. It `is_inherited` if it comes from a difference that is
+more than rounding. A dtype's `eps` is the distance from 1 to its next number.
 """
 
 from dataclasses import dataclass, field
 
 from optrace.diagnose.diff.differences import OperandComparer
 from optrace.diagnose.diff.estimates.errors import ErrorEstimate, PairedFingerprints, describe_error, pair_fingerprints
-from optrace.diagnose.diff.estimates.explanations import error_passing_of, largest_rounding_of_op
+from optrace.diagnose.diff.estimates.explanations import largest_rounding_of_op, propagation_of
 from optrace.diagnose.diff.estimates.history import ErrorHistory
 from optrace.diagnose.diff.operand_pairs import OperandPair
 from optrace.diagnose.diff.rounding import largest_amplified_error
@@ -32,28 +30,29 @@ class CallCircumstances:
     """What is known about a pair of calls before their outputs are looked at."""
 
     op: str
-    pid: int  # of the process whose addresses are followed from call to call
-    traces_run_b: bool  # whether that process is run B's; it is, unless only run A has fingerprints
-    has_earlier_difference: bool
+    pid: int  # the id of the one process whose addresses are followed from call to call
+    follows_run_b: bool  # whether that process is run B's; it is, unless only run A has fingerprints
+    has_earlier_difference: bool  # whether an earlier call has made a difference that is more than rounding
     coarsest_eps: float  # of the coarsest dtype that the op may have rounded to
     allowed_relative_error: float | None  # the relative error that the user or the op allows, if either has said
-    errors_of_inner_calls: list[ErrorEstimate]  # the worst result of the calls inside this one, if there are any
-    inputs: dict[str, ErrorEstimate] = field(default_factory=dict)  # of the tensors, and of plain values that differ
-    # the input tensors whose errors are only guessed
+    errors_of_inner_calls: list[ErrorEstimate]  # the worst error among the results of calls inside this one, if any
+    # The errors of all input tensors, and of the plain values that differ, by the inputs' names.
+    input_errors: dict[str, ErrorEstimate] = field(default_factory=dict)
+    # The names of the input tensors that have no fingerprint and no known source. Their errors are only guessed.
     inputs_without_fingerprint: list[str] = field(default_factory=list)
-    changed_input_reason: str = ""  # says how the first input differs that rounding cannot explain
+    changed_input_reason: str = ""  # describes the first input that differs by more than rounding
 
-    def traced_operand(self, pair: OperandPair) -> Operand | None:
+    def followed_operand(self, pair: OperandPair) -> Operand | None:
         """Return the operand of the run whose addresses are followed."""
-        return pair.b if self.traces_run_b else pair.a
+        return pair.b if self.follows_run_b else pair.a
 
     def sources_of(self, output_name: str) -> list[ErrorEstimate]:
-        """Return the errors that an output may have got its own from."""
+        """Return the errors that may have reached this output: those of the inputs and of the inner calls."""
         # An op such as `_foreach_add` works on lists, and each output depends only on the inputs with its index.
-        if error_passing_of(self.op).has_lists and "[" in output_name:
+        if propagation_of(self.op).works_on_lists and "[" in output_name:
             index = output_name[output_name.rindex("[") :]
-            return [error for name, error in self.inputs.items() if name.endswith(index) or "[" not in name]
-        return [*self.errors_of_inner_calls, *self.inputs.values()]
+            return [error for name, error in self.input_errors.items() if name.endswith(index) or "[" not in name]
+        return [*self.errors_of_inner_calls, *self.input_errors.values()]
 
     def note_changed(self, estimate: ErrorEstimate, reason: str) -> None:
         """Note that an input differs by more than rounding."""
@@ -62,50 +61,53 @@ class CallCircumstances:
 
 
 class InputEstimator:
-    """Adds the errors of a call's inputs to its circumstances."""
+    """Estimates the errors of a call's inputs, and adds them to the call's `CallCircumstances`."""
 
     def __init__(self, history: ErrorHistory) -> None:
         self._history = history
-        self._plain_values = OperandComparer()
+        self._plain_value_comparer = OperandComparer()
 
     def add(self, pair: OperandPair, call: CallCircumstances) -> None:
         """Add the error of one input: measured if both runs have its fingerprint, or else that of its source."""
         tensor_a = None if pair.a is None else pair.a.tensor
         tensor_b = None if pair.b is None else pair.b.tensor
-        traced_operand = call.traced_operand(pair)
-        if traced_operand is None or tensor_a is None or tensor_b is None or tensor_a.shape != tensor_b.shape:
+        followed_operand = call.followed_operand(pair)
+        if followed_operand is None or tensor_a is None or tensor_b is None or tensor_a.shape != tensor_b.shape:
             self._add_plain(pair, call)
             return
         self._history.note_dtypes(tensor_a.dtype, tensor_b.dtype)
-        source = self._history.find_by_address(call.pid, traced_operand)
-        fingerprints = None if traced_operand.fingerprint is None else pair_fingerprints(pair)
+        source = self._history.find_by_address(call.pid, followed_operand)
+        fingerprints = None if followed_operand.fingerprint is None else pair_fingerprints(pair)
         if fingerprints is not None:
-            call.inputs[pair.name] = self._measure(pair.name, fingerprints, source, call)
+            call.input_errors[pair.name] = self._measure(pair.name, fingerprints, source, call)
         elif source is not None:
-            call.inputs[pair.name] = source
+            call.input_errors[pair.name] = source
         else:
-            call.inputs[pair.name] = self._guess(tensor_a)
+            call.input_errors[pair.name] = self._guess(tensor_a)
             call.inputs_without_fingerprint.append(pair.name)
 
     def _add_plain(self, pair: OperandPair, call: CallCircumstances) -> None:
         """Add the error of an input that is not a tensor of one shape in both runs, if it has any error."""
-        difference = self._plain_values.compare(pair.a, pair.b, {}, self._history.coarsest_one_sided_dtype)
+        # This is the least precise dtype that one run has used where the other did not, if there is one.
+        earlier_dtype = self._history.coarsest_one_sided_dtype
+        difference = self._plain_value_comparer.compare(pair.a, pair.b, criteria={}, earlier_dtype=earlier_dtype)
         if not difference.error:
             return
-        estimate = call.inputs[pair.name] = ErrorEstimate(difference.error, difference.magnitude)
-        if difference.agreement == "differs" and not self._could_be_rounding(estimate, 0.0, call):
+        estimate = call.input_errors[pair.name] = ErrorEstimate(difference.error, difference.magnitude)
+        if difference.agreement == "differs" and not self._could_be_rounding(estimate, eps=0.0, call=call):
             call.note_changed(estimate, f"{pair.name}: {difference.reason}")
 
     def _measure(
         self, name: str, fingerprints: PairedFingerprints, source: ErrorEstimate | None, call: CallCircumstances
     ) -> ErrorEstimate:
-        """Return the error of an input that has fingerprints. `source` is that of the result at its address."""
+        """Return the error of an input that has fingerprints. `source` is the error of its source, if that is known."""
         # Runs in different dtypes fill attention masks with different values on purpose.
         estimate = fingerprints.estimate_error(may_masks_differ=self._history.coarsest_one_sided_dtype is not None)
         if not estimate.error:
             return estimate
         if same_result := self._history.find_by_hashes(fingerprints.hashes):
             return same_result
+        # The input's error counts as the source's if a correct op could have amplified the one into the other.
         if (
             source is not None
             and source.error
@@ -120,16 +122,17 @@ class InputEstimator:
     def _guess(self, tensor: Tensor) -> ErrorEstimate:
         """Return the error to assume for a tensor that has no fingerprint, and that no compared call has made."""
         if not DTYPES[tensor.dtype].is_float_or_complex:
-            return ErrorEstimate(0.0, 0.0, tensor.count, has_whole_numbers=True)
-        return ErrorEstimate(_UNKNOWN_MAGNITUDE * self._history.recent_rounding, _UNKNOWN_MAGNITUDE, tensor.count)
+            return ErrorEstimate(error=0.0, magnitude=0.0, count=tensor.count, has_whole_numbers=True)
+        error = _UNKNOWN_MAGNITUDE * self._history.recent_rounding_error
+        return ErrorEstimate(error, _UNKNOWN_MAGNITUDE, tensor.count)
 
     def _could_be_rounding(self, estimate: ErrorEstimate, eps: float, call: CallCircumstances) -> bool:
         """Return whether unrecorded code could have given an input this error, by rounding or from earlier errors."""
         if estimate.has_whole_numbers:  # The smallest error can flip an index or a flag.
-            return self._history.largest_rounding > 0 and not call.has_earlier_difference
+            return self._history.largest_rounding_error > 0 and not call.has_earlier_difference
         allowed = call.allowed_relative_error
         if allowed is None:
             allowed = largest_rounding_of_op(estimate, max(eps, self._history.one_sided_dtype_eps))
         if not call.has_earlier_difference:
-            allowed = max(allowed, min(largest_amplified_error(self._history.largest_rounding), 1))
+            allowed = max(allowed, min(largest_amplified_error(self._history.largest_rounding_error), 1))
         return estimate.relative_error <= allowed

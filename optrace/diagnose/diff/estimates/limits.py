@@ -1,9 +1,8 @@
-"""The limits on an estimated error that follow from a call's dtypes, or from criteria.
+"""Limits on the error between two runs that `--stats` logged. They follow from a call's dtypes, or from criteria.
 
-Criteria are metrics with thresholds, such as `diff2=1e-3`. An operand is one tensor or plain value among a call's
-inputs or outputs, and an `OperandPair` has it as `a` in run A and as `b` in run B. `CallOperands` has all of one call's
-operands, and its case. A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values. A dtype's
-`eps` is the distance from 1 to its next number.
+`--stats` logs a *fingerprint*, which is a few numbers, in place of a tensor's values. *Criteria* map the names of error
+metrics to thresholds. A `Case` is one recorded call, and `CallOperands` has its inputs and outputs. A dtype's `eps` is
+the distance from 1 to its next number, so the *coarsest* dtype has the largest `eps`.
 """
 
 from msgspec.structs import replace
@@ -17,16 +16,18 @@ from optrace.replay.op_knowledge import declared_compute_dtype, recorded_launch_
 from optrace.runtime.bounded_cache import BoundedCache
 from optrace.store.case import Case
 
-# Metrics of the error relative to the values. The relative error of a whole tensor can stand in for these.
+# The metrics that measure the error relative to the size of the values. Fingerprints give only the relative error of a
+# whole tensor, which is used in place of each of them.
 _RELATIVE_METRICS = ("diff2", "diff1", "rtol")
 
-_declared_eps_by_case: BoundedCache[int, tuple[Case, float]] = BoundedCache(8192)  # by id, with the case kept alive
+# The key is `id(case)`. The entry holds the case too, so that no other object can get that id.
+_declared_eps_by_case: BoundedCache[int, tuple[Case, float]] = BoundedCache(8192)
 
 
 def relative_error_limit(criteria: Criteria, is_required: bool) -> float | None:
-    """Return the relative error that the criteria allow, or None if they say nothing that fingerprints can show.
+    """Return the relative error that the criteria allow, or None if they have no metric that fingerprints can check.
 
-    If `is_required`, other metrics raise `UsageError`.
+    If `is_required`, a metric that fingerprints cannot check raises `UsageError`. Otherwise it is ignored.
     """
     others = [metric for metric in criteria if metric not in (*_RELATIVE_METRICS, "exact")]
     if others and is_required:
@@ -36,7 +37,7 @@ def relative_error_limit(criteria: Criteria, is_required: bool) -> float | None:
     return min([criteria[metric] for metric in _RELATIVE_METRICS if metric in criteria], default=None)
 
 
-def rounding_eps(a: CallOperands, b: CallOperands) -> float:
+def coarsest_eps_of_calls(a: CallOperands, b: CallOperands) -> float:
     """Return the `eps` of the coarsest dtype that either of two calls may have rounded its values to."""
     tensors = [output.tensor for call in (a, b) for output in call.outputs.values() if output.tensor]
     return max(_declared_eps(a.case), _declared_eps(b.case), *[DTYPES[tensor.dtype].eps for tensor in tensors])
@@ -44,28 +45,36 @@ def rounding_eps(a: CallOperands, b: CallOperands) -> float:
 
 def _declared_eps(case: Case) -> float:
     """Return the largest `eps` among a call's inputs, and of any lower precision that it may compute in."""
-    _, eps = _declared_eps_by_case.get(id(case)) or _declared_eps_by_case.put(id(case), (case, _find_eps(case)))
+    entry = _declared_eps_by_case.get(id(case))
+    if entry is None:
+        entry = _declared_eps_by_case.put(id(case), (case, _find_declared_eps(case)))
+    _, eps = entry
     return eps
 
 
-def _find_eps(case: Case) -> float:
+def _find_declared_eps(case: Case) -> float:
     record = case.record
-    # A call that was logged without a case does not name its framework, whose adapter knows where TF32 is used.
+    # Only a tensor's framework knows whether it computes float32 as TF32. Some logs do not name the framework, but an
+    # op whose name starts with "aten." is PyTorch's.
     if record.op.startswith("aten."):
         tensors = {name: replace(tensor, framework="torch") for name, tensor in record.tensors.items()}
         record = replace(record, tensors=tensors)
     dtypes = [tensor.dtype for tensor in record.tensors.values()]
-    if compute_dtype := declared_compute_dtype(record, None, recorded_launch_dtypes(record)):
+    launch_dtypes = recorded_launch_dtypes(record)  # the lower precisions that the call's Triton kernels used
+    if compute_dtype := declared_compute_dtype(record, device=None, launch_dtypes=launch_dtypes):
         dtypes.append("float16" if compute_dtype == "tfloat32" else compute_dtype)  # These two are equally precise.
     return max([DTYPES[dtype].eps for dtype in dtypes], default=0.0)
 
 
-def drift_limit(eps: float) -> float:
-    """Return the relative error past which two runs have drifted apart: they agree on under a third of their digits."""
+def largest_error_without_drift(eps: float) -> float:
+    """Return the largest relative error at which two runs still agree on a third of their digits.
+
+    With a larger error they have *drifted* apart, even if only rounding is to blame.
+    """
     return float(max(eps, DTYPES["float32"].eps) ** (1 / 3))
 
 
 def underflow_error(pair: OperandPair) -> float:
-    """Return the absolute error of values that are too small for the dtype that one of the runs has for them."""
+    """Return the absolute error that underflow can cause in a tensor. `pair` has that tensor as each run has it."""
     dtypes = [DTYPES[operand.tensor.dtype] for operand in (pair.a, pair.b) if operand and operand.tensor]
     return max([dtype.smallest_normal * dtype.eps for dtype in dtypes], default=0.0)

@@ -1,15 +1,13 @@
 """Judging one output of a call: whether its error is rounding, comes from an earlier difference, or begins here.
 
-A fingerprint is a few numbers that stand for a tensor's values. An `OperandPair` has one output as `a` in run A and as
-`b` in run B, and an `ErrorEstimate` says how the two differ. `CallCircumstances` has the errors of the call's inputs.
-The runs have *parted* once some earlier call has made a difference that is more than rounding. An output is *noise* if
-its values are themselves mostly rounding errors.
+The runs have only *fingerprints*, which are a few numbers in place of a tensor's values. An `OperandPair` has one
+output as `a` in run A and as `b` in run B, and an `ErrorEstimate` says how the two differ. `CallCircumstances` is what
+is known of the call, such as the errors of its inputs. An output's *sources* are the errors that may have reached it.
+An output is *noise* if its values are themselves mostly rounding errors. A dtype's `eps` is the distance from 1 to its
+next number.
 
 A `FindingKind` is "same", "close" (within rounding), "drift" (rounding that has grown too large), "cause" (a new
-difference), "inherited" (from an earlier one) or "unknown". The call's `limit` is the relative error that the user or
-the op allows, and its `eps` is that of its coarsest dtype. `inner` has the errors of the calls inside it, and
-`inputs_without_fingerprint` names the inputs whose errors are only guessed. An output's *sources* are the errors that
-may have reached it.
+difference), "inherited" (from an earlier difference) or "unknown".
 """
 
 import math
@@ -19,14 +17,15 @@ from optrace.diagnose.diff.estimates.errors import ErrorEstimate, PairedFingerpr
 from optrace.diagnose.diff.estimates.explanations import Explanation, explain, largest_rounding_of_op
 from optrace.diagnose.diff.estimates.history import ErrorHistory
 from optrace.diagnose.diff.estimates.inputs import CallCircumstances
-from optrace.diagnose.diff.estimates.limits import drift_limit, underflow_error
+from optrace.diagnose.diff.estimates.limits import largest_error_without_drift, underflow_error
 from optrace.diagnose.diff.findings import FindingKind
 from optrace.diagnose.diff.operand_pairs import OperandPair
 from optrace.diagnose.fingerprinted_calls import fingerprint_of
 
-_LARGEST_HONEST_SCALE = 0.75  # in units of eps; rounding one factor, such as a norm, scales a result by up to 0.5
-_SMALLEST_SEEN_SCALE = 2e-5  # A smaller change of scale is lost in the rounding of the fingerprints themselves.
-_LARGEST_TELLING_SCALE = 0.5  # Two tensors of noise may differ in scale by more.
+# If B is A times a factor, the *scale change* is the distance of that factor from 1.
+_LARGEST_SCALE_CHANGE_BY_ROUNDING = 0.75  # in units of eps; rounding a shared factor, such as a norm, gives up to 0.5
+_SMALLEST_VISIBLE_SCALE_CHANGE = 2e-5  # A smaller change is lost in the rounding of the fingerprints themselves.
+_LARGEST_SUSPECT_SCALE_CHANGE = 0.5  # A larger change proves nothing, since two tensors of noise may show one.
 _INCOMING_ERROR_FACTOR = 8  # An input's error may scale a result by this many times its own size.
 
 
@@ -47,41 +46,45 @@ def judge_output(pair: OperandPair, call: CallCircumstances, history: ErrorHisto
         judged = judge_mismatch(f"{pair.name}: {pair.a} in A, {pair.b} in B", call)
     elif fingerprints is None:
         run = "A" if fingerprint_of(pair.a) is None else "B"
-        judged = JudgedOutput("unknown", ErrorEstimate(0.0, 0.0), f"{pair.name}: it has no fingerprint in {run}")
+        reason = f"{pair.name}: it has no fingerprint in {run}"
+        judged = JudgedOutput("unknown", ErrorEstimate(error=0.0, magnitude=0.0), reason)
     else:
         if pair.a.tensor is not None and pair.b.tensor is not None:
             history.note_dtypes(pair.a.tensor.dtype, pair.b.tensor.dtype)
         judged = _judge_fingerprints(pair, fingerprints, call, history)
-    # Later calls find this error by the output's address. Only one run's addresses are followed.
-    if traced_operand := call.traced_operand(pair):
-        history.note_memory(call.pid, traced_operand, None if judged.kind == "unknown" else judged.estimate)
+    # Later calls find this error by the output's address. Only one run's addresses are followed from call to call.
+    if followed_operand := call.followed_operand(pair):
+        history.note_error_at_address(call.pid, followed_operand, None if judged.kind == "unknown" else judged.estimate)
     return judged
 
 
 def judge_mismatch(reason: str, call: CallCircumstances) -> JudgedOutput:
     """Return the judgement of an output that the other run lacks, or has in another shape."""
-    is_inherited = any(source.is_inherited for source in [*call.inputs.values(), *call.errors_of_inner_calls])
+    is_inherited = any(source.is_inherited for source in [*call.input_errors.values(), *call.errors_of_inner_calls])
     kind = "inherited" if is_inherited else _cause_or_inherited(call)
-    return JudgedOutput(kind, ErrorEstimate(math.inf, 1.0, is_inherited=True), reason)
+    return JudgedOutput(kind, ErrorEstimate(math.inf, magnitude=1.0, is_inherited=True), reason)
 
 
 def _cause_or_inherited(call: CallCircumstances) -> FindingKind:
-    """Return the kind of finding for an error that nothing known explains. An unseen input may have brought it."""
+    """Return the kind of finding for an error that nothing known explains.
+
+    It is "inherited" if the runs already differ, and the error may have come through an input of which nothing is
+    known.
+    """
     return "inherited" if call.has_earlier_difference and call.inputs_without_fingerprint else "cause"
 
 
 def _judge_fingerprints(
     pair: OperandPair, fingerprints: PairedFingerprints, call: CallCircumstances, history: ErrorHistory
 ) -> JudgedOutput:
-    # `precision` is set once the runs have used different dtypes. They then fill attention masks with other values.
+    # Once one run has used a dtype that the other has not, they may fill attention masks with different values.
     estimate = fingerprints.estimate_error(may_masks_differ=history.coarsest_one_sided_dtype is not None)
     if not estimate.error:
         return JudgedOutput("same", estimate)
     sources = call.sources_of(pair.name)
     has_inherited_source = any(source.is_inherited for source in sources)
-    is_systematic = call.allowed_relative_error is None and _is_systematic(
-        fingerprints, estimate, sources, call.coarsest_eps
-    )
+    has_stated_limit = call.allowed_relative_error is not None
+    is_systematic = not has_stated_limit and _is_systematic(fingerprints, estimate, sources, call.coarsest_eps)
     kind: FindingKind
     if not is_systematic and _is_within_limit(estimate, call):
         kind = "close"
@@ -98,12 +101,12 @@ def _judge_fingerprints(
 
 
 def _is_within_limit(estimate: ErrorEstimate, call: CallCircumstances) -> bool:
-    """Return whether an error meets the criteria, or, if there are none, is no more than the op's own rounding."""
+    """Return whether an error is within the limit that the user or the op states, or else within the op's rounding."""
     if call.allowed_relative_error is not None:
         return estimate.relative_error <= call.allowed_relative_error
-    return not estimate.has_whole_numbers and estimate.relative_error <= largest_rounding_of_op(
-        estimate, call.coarsest_eps
-    )
+    if estimate.has_whole_numbers:  # Integers and booleans are never rounded.
+        return False
+    return estimate.relative_error <= largest_rounding_of_op(estimate, call.coarsest_eps)
 
 
 def _explain(
@@ -118,22 +121,25 @@ def _explain(
 
 
 def _close_or_drift(estimate: ErrorEstimate, call: CallCircumstances, history: ErrorHistory) -> FindingKind:
-    """Return the kind of finding for an error that rounding explains, though not the op's own rounding alone."""
+    """Return the kind of finding for an error that rounding explains, but that `_is_within_limit` has refused."""
     if call.allowed_relative_error is not None:
         return "drift"
-    is_small = estimate.relative_error <= drift_limit(max(call.coarsest_eps, history.one_sided_dtype_eps))
+    # An earlier call of one run may have used a less precise dtype than this call does.
+    eps = max(call.coarsest_eps, history.one_sided_dtype_eps)
+    is_small = estimate.relative_error <= largest_error_without_drift(eps)
     return "close" if is_small or estimate.is_mostly_rounding_noise else "drift"
 
 
 def _is_systematic(
     fingerprints: PairedFingerprints, estimate: ErrorEstimate, sources: list[ErrorEstimate], eps: float
 ) -> bool:
-    """Return whether an error is of a kind that rounding does not make: all values are scaled alike, or some moved."""
+    """Return whether rounding cannot make such an error: all values are scaled alike, or they are in another order."""
     incoming = max([source.relative_error for source in sources], default=0.0)
     if not incoming and fingerprints.is_reordering():
         return True
-    smallest_change = max(_LARGEST_HONEST_SCALE * eps + _INCOMING_ERROR_FACTOR * incoming, _SMALLEST_SEEN_SCALE)
+    explained_change = _LARGEST_SCALE_CHANGE_BY_ROUNDING * eps + _INCOMING_ERROR_FACTOR * incoming
+    smallest_change = max(explained_change, _SMALLEST_VISIBLE_SCALE_CHANGE)
     if estimate.has_whole_numbers or estimate.relative_error < smallest_change:
         return False
-    factor = fingerprints.find_scale()
-    return factor is not None and smallest_change < abs(factor - 1) < _LARGEST_TELLING_SCALE
+    factor = fingerprints.find_scale()  # None unless B is A times some factor
+    return factor is not None and smallest_change < abs(factor - 1) < _LARGEST_SUSPECT_SCALE_CHANGE

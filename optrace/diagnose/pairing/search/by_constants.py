@@ -1,9 +1,13 @@
 """Pairing the taps of masks and constants. A *tap* is a value that the program recorded with `optrace.tap`.
 
-A tensor with only one or two different values is called a *constant* here. Such tensors are often alike by chance, so
-the search by values passes over them. A tapped constant is paired with one of the other run that is equal: as it is,
-broadcast, without its padding, or as the same mask in another form. The forms are *flag masks*, of true and false, and
-*additive masks*, of 0 and -Inf.
+A tensor with only one or two different values is called a *constant* here. Such tensors are often similar by chance, so
+the search by values passes over them. A tapped constant is paired with a constant of the other run that is equal: as it
+is, broadcast, without its padding, or as the same mask in another form. The forms are *flag masks*, of true and false,
+and *additive masks*, of 0 and -Inf.
+
+A pair's *layout* has the *region* of each tensor that is compared, and each *cut* of a region narrows one axis to a
+range. A *step* is one turn of the program's main loop. A *fingerprint* is the few numbers that `--stats` logs in place
+of a tensor's values.
 """
 
 from bisect import bisect_left
@@ -21,26 +25,27 @@ from optrace.diagnose.pairing.layouts import (
     reshape_layout,
     sizes_above_one,
 )
-from optrace.diagnose.pairing.likeness import UNRELATED_DISTANCE, TensorValues, has_two_values
+from optrace.diagnose.pairing.likeness import UNRELATED_DISTANCE, TensorValues, shows_at_most_two_values
 from optrace.diagnose.pairing.masks import (
     FlagMeaning,
     has_at_most_two_values,
+    has_one_value,
     is_additive_mask,
     is_flag_mask,
-    is_uniform,
 )
 from optrace.diagnose.pairing.pairs import PairedBy, PairSet, TensorPair
 from optrace.diagnose.pairing.tensor_runs import TensorRun
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.dtypes import DTYPES
 
-_NEARBY_CONSTANTS = 64  # This many are tried on either side of a tap's step, which keeps the time linear.
+_NEARBY_CONSTANTS = 64  # Only this many constants before and after a tap's step are tried, to keep the time linear.
 
 
 def find_pairs_of_constants(pairs: PairSet, values: TensorValues) -> list[TensorPair]:
-    """Return pairs for the tapped constants, and mark their tensors. The pairs are not yet added to `pairs`.
+    """Return pairs for the tapped constants, and set `is_paired_as_constant` on their tensors.
 
-    Two constants that were paired by their names, and are equal in another form, are taken out of `pairs` and returned.
+    The returned pairs are not in `pairs`. If two constants are already there because of their names, and prove to be
+    equal in some layout or form, their old pair is removed, and a corrected one is returned.
     """
     search = _ConstantSearch(pairs, values)
     search.correct_named_pairs()
@@ -49,7 +54,7 @@ def find_pairs_of_constants(pairs: PairSet, values: TensorValues) -> list[Tensor
     if len(taps_a) == len(taps_b):  # Both runs probably tap the same constants in the same order.
         for a, b in zip(taps_a, taps_b, strict=True):
             search.pair_first_equal([(a, b)])
-    # Taps are each other's likeliest partners. Only what they leave over is sought among the other tensors.
+    # A tap most likely stands for another tap. Only the taps that are then left are sought among the other tensors.
     for b in _unpaired(taps_b):
         search.pair_first_equal((a, b) for a in _unpaired(_near_step_of(b, taps_a)))
     search.pair_with_any_constant(_unpaired(taps_a), _unpaired(taps_b))
@@ -105,8 +110,10 @@ class _ConstantSearch:
             return
         for a, b in zip(taps_a, taps_b, strict=True):
             layout = reshape_layout(a.shape, b.shape)
-            flag_meaning = self._list_flag_meanings(a, b)[-1]
-            self._add(TensorPair(a, b, layout, UNRELATED_DISTANCE, "place", flag_meaning))
+            flag_meaning = self._list_flag_meanings(a, b)[-1]  # Masks are compared as masks if that is possible.
+            self._add(
+                TensorPair(a, b, layout, distance=UNRELATED_DISTANCE, paired_by="place", flag_meaning=flag_meaning)
+            )
 
     def _add(self, pair: TensorPair) -> None:
         self.new_pairs.append(pair)
@@ -118,30 +125,31 @@ class _ConstantSearch:
         return sorted(filter(self._is_constant, tensors), key=lambda tensor: tensor.call.step)
 
     def _is_constant(self, tensor: RunTensor) -> bool:
-        if tensor.summed_tensors:
+        if tensor.is_sum_over_ranks:
             return False
         if tensor.has_values:
-            # Any two numbers are "at most two values". So small a tensor is a constant only if it is a mask.
+            # A tensor of one or two elements always has at most two values. It counts only if it looks like a mask.
             values = self._values.read(tensor)
             is_tiny_result = values.size <= 2 and not (is_flag_mask(values) or is_additive_mask(values))
             return has_at_most_two_values(values) and not is_tiny_result
-        fingerprint = self._values.fingerprint(tensor)  # `--stats` logs this in place of the values.
-        return fingerprint is not None and has_two_values(fingerprint, tensor.element_count)
+        fingerprint = self._values.fingerprint(tensor)
+        return fingerprint is not None and shows_at_most_two_values(fingerprint, tensor.element_count)
 
     def _find_equal_pair(self, a: RunTensor, b: RunTensor, paired_by: PairedBy) -> TensorPair | None:
         """Return two constants as a pair, in the layout and form that make them equal. Return None if none do."""
         if not (a.has_values and b.has_values):
-            is_equal = self._have_equal_fingerprints(a, b)
-            return TensorPair(a, b, reshape_layout(a.shape, b.shape), 0.0, paired_by) if is_equal else None
-        # A tensor of one value would be equal to any other of that value, if it could be cut or broadcast.
-        are_uniform = is_uniform(self._values.read(a)) and is_uniform(self._values.read(b))
+            if not self._have_equal_fingerprints(a, b):
+                return None
+            return TensorPair(a, b, reshape_layout(a.shape, b.shape), distance=0.0, paired_by=paired_by)
+        # If cuts and broadcasts were allowed, any two tensors that are filled with the same value would be equal.
+        has_each_one_value = has_one_value(self._values.read(a)) and has_one_value(self._values.read(b))
         is_named = paired_by != "values"
-        layouts = list(_list_layouts_of_constants(a.shape, b.shape, may_resize=is_named or not are_uniform))
+        layouts = list(_list_layouts_of_constants(a.shape, b.shape, may_resize=is_named or not has_each_one_value))
         if is_named and sizes_above_one(a.shape) == sizes_above_one(b.shape):
             layouts = layouts[:1]  # This is the plain reshape. A square mask that is transposed masks other places.
         for layout in layouts:
             for flag_meaning in self._list_flag_meanings(a, b):
-                pair = TensorPair(a, b, layout, 0.0, paired_by, flag_meaning)
+                pair = TensorPair(a, b, layout, distance=0.0, paired_by=paired_by, flag_meaning=flag_meaning)
                 if self._has_equal_values(pair):
                     return pair
         return None
@@ -154,13 +162,17 @@ class _ConstantSearch:
         return fingerprint_a.distance_to(fingerprint_b) <= DTYPES["float32"].eps * fingerprint_a.projected_norm
 
     def _has_equal_values(self, pair: TensorPair) -> bool:
-        """Return whether the compared values are equal, but for their rounding to each run's dtype."""
+        """Return whether the compared values are equal, apart from their rounding to each run's dtype."""
         a, b = (values.astype(np.float64) for values in pair.read_aligned(self._values))
         eps = max(DTYPES[pair.a.dtype].eps, DTYPES[pair.b.dtype].eps)
         return bool(np.allclose(a, b, rtol=eps, atol=0, equal_nan=True))
 
     def _list_flag_meanings(self, a: RunTensor, b: RunTensor) -> list[FlagMeaning | None]:
-        """Return the ways in which two constants may be compared. None means as they are, and not as masks."""
+        """Return the ways in which two constants may be compared.
+
+        None compares the values as they are. The other ways turn both into flag masks, in which true says that a place
+        "counts", or that it "is masked".
+        """
         if not (a.has_values and b.has_values):
             return [None]
         masks = [self._values.read(a), self._values.read(b)]
@@ -177,7 +189,7 @@ def _unpaired(constants: list[RunTensor]) -> list[RunTensor]:
 
 
 def _near_step_of(tap: RunTensor, constants: list[RunTensor]) -> list[RunTensor]:
-    """Return the constants from the tap's step on, and then some earlier ones. They must be sorted by step."""
+    """Return the first constants from the tap's step on, and then some earlier ones. `constants` is sorted by step."""
     start = bisect_left(constants, tap.call.step, key=lambda tensor: tensor.call.step)
     return constants[start : start + _NEARBY_CONSTANTS] + constants[max(start - _NEARBY_CONSTANTS, 0) : start][::-1]
 
@@ -202,7 +214,7 @@ def _can_broadcast(small: Shape, large: Shape) -> bool:
 
 
 def _list_unpadded_regions(padded: Shape, other: Shape) -> list[Region]:
-    """Return the regions of the other shape's size at the start and at the end of all the padded shape's axes."""
+    """Return the regions of a padded tensor that fit the `other` shape: at the start of all axes, and at their end."""
     axes = [axis for axis, size in enumerate(padded) if size > 1]
     lengths = sizes_above_one(other)
     if len(axes) != len(lengths) or any(padded[axis] < length for axis, length in zip(axes, lengths, strict=True)):

@@ -2,8 +2,12 @@
 
 Such a pair is compared however different its values are. The values only choose its *layout*, which says what part of
 one tensor, in which order, stands for the other. A layout's *cuts* narrow axes to ranges. A *match* is two tensors with
-a layout and a distance, which is 0 for equal values. A *shard* is the part of a tensor that one rank has, and a *tap*
-is a value that the program recorded with `optrace.tap`.
+a layout and a distance, which is 0 for equal values.
+
+A *rank* is one process of a distributed run. A *shard* is the part of a tensor that one rank has. A *group* is the
+tensors that the ranks have for one occurrence of a name, followed by their sum if the run has one. A *tap* is a value
+that the program recorded with `optrace.tap`. A *fingerprint* is the few numbers that `--stats` logs in place of a
+tensor's values.
 """
 
 import os
@@ -19,9 +23,9 @@ from optrace.diagnose.pairing.tensor_runs import TensorRun
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.errors import UsageError, did_you_mean
 
-_CLEARLY_ALIKE = 0.1  # a distance between two tensors' values at which no other layout is tried
+_CLEARLY_ALIKE = 0.1  # Once a layout gives a distance below this, no other layout is tried.
 
-_Occurrences = list[list[RunTensor]]  # for each time that a name occurs, its tensor on each rank and their sum
+_Occurrences = list[list[RunTensor]]  # a group for each time that a name occurs
 
 
 def pair_by_option(pairs: PairSet, matcher: TensorMatcher, text: str) -> None:
@@ -58,13 +62,13 @@ def pair_by_equal_names(pairs: PairSet, matcher: TensorMatcher) -> None:
 
 
 def pair_by_calls(pairs: PairSet) -> None:
-    """Add a pair for each tensor of each call of B whose partner is set, which is the same call in run A."""
-    tensors_a = {(a.call, a.is_output, a.path_in_call): a for a in pairs.run_a.tensors if not a.summed_tensors}
+    """Pair the tensors of each call of B that has a `partner`, which is the same call in run A."""
+    tensors_a = {(a.call, a.is_output, a.path_in_call): a for a in pairs.run_a.tensors if not a.is_sum_over_ranks}
     for b in pairs.run_b.tensors:
         a = None if b.call.partner is None else tensors_a.get((b.call.partner, b.is_output, b.path_in_call))
-        if a is not None and not b.summed_tensors and (b.is_output or not _is_compared(pairs, a, b)):
+        if a is not None and not b.is_sum_over_ranks and (b.is_output or not _is_compared(pairs, a, b)):
             layout = reshape_layout(a.shape, b.shape) if a.shape == b.shape else None
-            pairs.add(TensorPair(a, b, layout, 0.0, "call"))
+            pairs.add(TensorPair(a, b, layout, distance=0.0, paired_by="call"))
 
 
 def guess_layout(pairs: PairSet, a: RunTensor, b: RunTensor) -> Layout | None:
@@ -87,7 +91,10 @@ def guess_layout(pairs: PairSet, a: RunTensor, b: RunTensor) -> Layout | None:
 
 
 def _find_named(run: TensorRun, pattern: str, run_name: str) -> dict[Hashable, _Occurrences]:
-    """Return the tensors that a pattern names, by what its wildcards matched. It may leave out leading dotted parts."""
+    """Return the tensors that a pattern names, keyed by the texts that its wildcards matched.
+
+    The pattern may leave out the leading dotted parts of a name.
+    """
     expression = re.escape(pattern).replace(r"\*", r"([^.:]+)")
     for prefix in ("", r".*[./]"):
         by_wildcards: dict[Hashable, list[RunTensor]] = defaultdict(list)
@@ -109,14 +116,13 @@ def _group_by_name(tensors: Iterable[RunTensor]) -> dict[Hashable, _Occurrences]
         # A built-in op means the same in both runs only if the same line of code calls it.
         # `site` is that `file:line`. The kind "hooks" marks a module's result after its forward hooks have run.
         site = os.path.basename(tensor.call.context.site) if tensor.is_from_framework_op else ""
-        groups[tensor.name, site, tensor.is_output, tensor.call_kind == "hooks"][tensor.occurrence_of_name].append(
-            tensor
-        )
+        key = (tensor.name, site, tensor.is_output, tensor.call_kind == "hooks")
+        groups[key][tensor.occurrence_of_name].append(tensor)
     return {name: list(occurrences.values()) for name, occurrences in groups.items()}
 
 
 def _is_comparable(a: RunTensor, b: RunTensor) -> bool:
-    """Return whether equal names show that two tensors should be equal. A mask, for one, may take several forms."""
+    """Return whether two tensors of one name should have equal values. Masks need not, as they have several forms."""
     if a.is_tap or b.is_tap:
         return True
     is_same_function = a.is_output or a.call.context.op == b.call.context.op
@@ -132,11 +138,11 @@ def _is_compared(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:
 
 
 def _pair_group(
-    pairs: PairSet, matcher: TensorMatcher, group_a: list[RunTensor], group_b: list[RunTensor], by: PairedBy
+    pairs: PairSet, matcher: TensorMatcher, group_a: list[RunTensor], group_b: list[RunTensor], paired_by: PairedBy
 ) -> None:
-    """Pair the tensors that the ranks of A and of B have under one name: rank by rank, as shards, or as a sum."""
-    parts_a = [a for a in group_a if not a.summed_tensors]
-    parts_b = [b for b in group_b if not b.summed_tensors]
+    """Pair a group of run A with a group of run B: rank by rank, as shards of one tensor, or by their sum."""
+    parts_a = [a for a in group_a if not a.is_sum_over_ranks]
+    parts_b = [b for b in group_b if not b.is_sum_over_ranks]
     if pairs.run_a.ranks == pairs.run_b.ranks:
         couples = [(a, b) for a in parts_a for b in parts_b if a.rank == b.rank]
     elif len(parts_a) > 1 and len(parts_b) > 1:
@@ -148,12 +154,13 @@ def _pair_group(
     couples = [(a, b) for a, b in couples if not _is_compared(pairs, a, b)]
     matches = [_find_best_match(pairs, matcher, a, b) for a, b in couples]
     if pairs.run_a.ranks != pairs.run_b.ranks and all(matches) and len(matches) > 1:
-        matches = list(_join_ranks(pairs, matcher, [match for match in matches if match], group_a[-1], group_b[-1]))
+        found = [match for match in matches if match]
+        matches = list(_choose_shards_or_sum(pairs, matcher, found, group_a[-1], group_b[-1]))
     for (a, b), match in zip(couples, matches, strict=False):
         if match is not None:
-            pairs.add_match(match, by)
-        elif _is_misshapen(pairs, a, b):
-            pairs.add(TensorPair(a, b, None, UNRELATED_DISTANCE, by))
+            pairs.add_match(match, paired_by)
+        elif _is_shape_mismatch_a_fault(pairs, a, b):
+            pairs.add(TensorPair(a, b, layout=None, distance=UNRELATED_DISTANCE, paired_by=paired_by))
 
 
 def _differ_without_values(parts: list[RunTensor]) -> bool:
@@ -161,25 +168,31 @@ def _differ_without_values(parts: list[RunTensor]) -> bool:
     return len({part.operand.fingerprint.hash for part in parts if part.operand.fingerprint}) > 1
 
 
-def _is_misshapen(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:
+def _is_shape_mismatch_a_fault(pairs: PairSet, a: RunTensor, b: RunTensor) -> bool:
     """Return whether it is a fault that two tensors of one name fit in no layout."""
     may_be_unseen_shard = not (a.has_values and b.has_values) and pairs.run_a.ranks != pairs.run_b.ranks
     return a.is_output and not a.is_from_framework_op and not may_be_unseen_shard
 
 
-def _join_ranks(
+def _choose_shards_or_sum(
     pairs: PairSet, matcher: TensorMatcher, matches: list[TensorMatch], a: RunTensor, b: RunTensor
 ) -> list[TensorMatch]:
-    """Return the matches of several ranks, or one of their sum if that is closer. `a` or `b` is that sum, if any."""
-    if (a.summed_tensors or b.summed_tensors) and a.element_count == b.element_count:
+    """Return the given matches, which have one rank each, or only the match of the ranks' sum if that is closer.
+
+    `a` and `b` are the last tensors of their groups, so one of them is that sum if there is one.
+    """
+    if (a.is_sum_over_ranks or b.is_sum_over_ranks) and a.element_count == b.element_count:
         total = _find_best_match(pairs, matcher, a, b)
         if total is not None and total.distance < min(match.distance for match in matches):
             return [total]
     regions = [match.layout.a if match.layout.a.cuts else match.layout.b for match in matches]
-    is_tiling = sum(region.size for region in regions) == max(a.element_count, b.element_count)
-    if is_tiling and any(first.overlaps(second) for first, second in combinations(regions, 2)):
-        # Two ranks have the same shard, so one of them has not got its own.
-        return [matcher.measure(m.a, m.b, guess_layout(pairs, m.a, m.b) or m.layout) for m in matches]
+    do_shards_add_up_to_whole = sum(region.size for region in regions) == max(a.element_count, b.element_count)
+    if do_shards_add_up_to_whole and any(first.overlaps(second) for first, second in combinations(regions, 2)):
+        # Two ranks have the same shard, so one of them is wrong. Compare each with the shard that it should have.
+        return [
+            matcher.measure(match.a, match.b, guess_layout(pairs, match.a, match.b) or match.layout)
+            for match in matches
+        ]
     return matches
 
 

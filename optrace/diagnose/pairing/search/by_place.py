@@ -1,9 +1,13 @@
-"""Correcting and completing the pairs that values gave, from the places of the tensors in their runs.
+"""Correcting and completing the pairs that were found by values, from the places of the tensors in their runs.
 
-A wrong tensor is unlike its partner, or is even like another tensor, so values alone would let it escape. A tensor's
-*role* is its name without the numbers, which is the same in every layer. The *gap* of a tensor of run B is the stretch
-of run A between the partners of its two paired neighbours. A pair's *distance* is 0 for equal values, and about 0.7 for
-unrelated ones. A *tap* is a value that the program recorded with `optrace.tap`.
+A *pair* joins a tensor of run B with its *partner*, the tensor of run A that stands for the same thing. A wrong tensor
+differs from its true partner, and may even resemble another tensor, so values alone would not find it.
+
+A tensor's *role* is its `name_without_numbers`, which is the same in every layer, and its `layer_name` is like
+`layers.3`. The *gap* of a tensor of run B is the stretch of run A between the partners of its two paired neighbours. A
+*match* is a possible pair. Its *layout* says how the elements line up, and its *distance* is 0 for equal values, and
+about 0.7 for unrelated ones. A *tap* is a value that the program recorded with `optrace.tap`. A *rank* is one process
+of a distributed run.
 """
 
 from bisect import bisect_left, bisect_right
@@ -27,22 +31,22 @@ _LONGEST_GAP = 2000  # how many tensors of a gap are looked at, which keeps the 
 
 
 def pair_by_place(pairs: PairSet, matcher: TensorMatcher) -> None:
-    """Take back the pairs that only look alike, and then pair the tensors whose places leave no doubt."""
-    if not pairs.in_order_of_a() and not _is_like_port(pairs):
+    """Remove the pairs whose tensors only look alike, and then pair the tensors whose places leave no doubt."""
+    if not pairs.in_order_of_a() and not _is_probably_a_rewrite(pairs):
         return  # Nothing shows that the runs have anything to do with each other.
     for rank in pairs.run_b.ranks:
         remove_look_alikes(pairs, rank)
     placer = _Placer(pairs, matcher)
     for rank in pairs.run_b.ranks:
-        # This corrects the pair of a first layer that failed to add its input to its result.
+        # This corrects the pair of the first layer's result, if run B failed to add that layer's input to it.
         pair_dropped_residual(pairs, matcher, rank)
         placer.pair_by_roles(rank)
         placer.pair_first_wrong_tensor(rank)
-    pair_rest_of_fused(pairs, matcher)
+    pair_rest_of_fused(pairs, matcher)  # If q and k of a fused tensor are paired, this pairs the rest with v.
     placer.pair_last_results()
 
 
-def _is_like_port(pairs: PairSet) -> bool:
+def _is_probably_a_rewrite(pairs: PairSet) -> bool:
     """Return whether run B looks like a rewrite of a model whose modules run A recorded, whatever its values are.
 
     That is so if B has taps, and if the last results of the two runs have values, and shapes that fit each other.
@@ -61,7 +65,7 @@ class _Placer:
     def __init__(self, pairs: PairSet, matcher: TensorMatcher) -> None:
         self._pairs = pairs
         self._matcher = matcher
-        self._tensors_a = [a for a in pairs.run_a.unrepeated_tensors if _has_telling_place(a)]
+        self._tensors_a = [a for a in pairs.run_a.unrepeated_tensors if _has_meaningful_place(a)]
         self._positions_a = [a.position_in_run for a in self._tensors_a]
         self._known_layouts: dict[tuple[Shape, Shape, int], Layout] = {}  # by the shapes and B's rank
         for pair in sorted(pairs.in_order_of_a(), key=lambda pair: -pair.distance):
@@ -69,37 +73,40 @@ class _Placer:
                 self._known_layouts[pair.a.shape, pair.b.shape, pair.b.rank] = pair.layout
 
     def pair_by_roles(self, rank: int) -> None:
-        """Give a tensor the partner that its role has in the other layers, if its gap has such a tensor unpaired."""
+        """Give each misplaced tensor a partner from its gap, in the role that its partners in the other layers have.
+
+        If the gap has no such unpaired tensor, the old pairs stay.
+        """
         roles = self._find_usual_roles(rank)
         tensors = self._tensors_of(rank)
-        shifted = self._find_shifted(tensors, roles)
+        shifted = self._find_paired_with_other_layer(tensors, roles)
         misplaced = [
             b
             for b in tensors
             if b.name_without_numbers in roles
-            and (b in shifted or self._is_misplaced(b, roles[b.name_without_numbers]))
+            and (b in shifted or self._is_misplaced(b, usual_role=roles[b.name_without_numbers]))
         ]
-        taken_back = {b: list(self._pairs.involving(b)) for b in misplaced}
-        for pair in (pair for old_pairs in taken_back.values() for pair in old_pairs):
+        removed_pairs = {b: list(self._pairs.involving(b)) for b in misplaced}
+        for pair in (pair for old_pairs in removed_pairs.values() for pair in old_pairs):
             self._pairs.remove(pair)
         for b, gap in self._gaps_of(tensors, set(misplaced)):
-            partners = (
-                a for a in gap if a.name_without_numbers == roles[b.name_without_numbers] and self._is_unpaired(a, rank)
-            )
+            usual_role = roles[b.name_without_numbers]
+            partners = (a for a in gap if a.name_without_numbers == usual_role and self._is_unpaired(a, rank))
             match = next(filter(None, (self._match(a, b) for a in partners)), None)
             if match is not None:
-                self._pairs.add_match(match, "place")
+                self._pairs.add_match(match, paired_by="place")
                 continue
-            for pair in taken_back[b]:
+            for pair in removed_pairs[b]:
                 self._pairs.add(pair)
 
     def _find_usual_roles(self, rank: int) -> dict[str, str]:
         """Return, for each role of B, the role of A that nearly all its tensors are paired with, if there is one."""
         votes: dict[str, Counter[str]] = defaultdict(Counter)
+        # `look_alikes` has the tensors of B whose pairs were removed, because the two tensors only looked alike.
         look_alike_counts = Counter(b.name_without_numbers for b in self._pairs.look_alikes if b.rank == rank)
         for pair in self._pairs.in_order_of_b(rank):
             is_trusted = pair.distance < SAME_TENSOR_DISTANCE or pair.b.name_without_numbers not in look_alike_counts
-            if is_trusted and not (pair.b.summed_tensors or pair.b.is_from_framework_op):
+            if is_trusted and not (pair.b.is_sum_over_ranks or pair.b.is_from_framework_op):
                 votes[pair.b.name_without_numbers][pair.a.name_without_numbers] += 1
         roles = {}
         for role_b, counts in votes.items():
@@ -108,10 +115,11 @@ class _Placer:
                 roles[role_b] = role_a
         return roles
 
-    def _find_shifted(self, tensors: list[RunTensor], roles: dict[str, str]) -> set[RunTensor]:
-        """Return the tensors that are loosely paired with their like in another layer than their own.
+    def _find_paired_with_other_layer(self, tensors: list[RunTensor], roles: dict[str, str]) -> set[RunTensor]:
+        """Return the tensors of B whose partner is not very close, and is not the one that their own layer suggests.
 
-        `roles` gives A's role for each of B's. If both have equally many tensors, these belong together in order.
+        `roles` gives A's role for each role of B. If two such roles have equally many tensors, the n-th tensor of B
+        should have the n-th tensor of A as its partner.
         """
         by_role_a = _group_by_role(self._tensors_a)
         shifted = set()
@@ -128,7 +136,7 @@ class _Placer:
         return shifted
 
     def _is_misplaced(self, b: RunTensor, usual_role: str) -> bool:
-        """Return whether a tensor is unpaired, has a partner in another role, or has that of an earlier layer."""
+        """Return whether a tensor is unpaired, has a partner in another role, or shares one with an earlier layer."""
         pairs_of_b = self._pairs.involving(b)
         if any(pair.paired_by != "values" or pair.b is not b for pair in pairs_of_b) or len(pairs_of_b) > 1:
             return False
@@ -152,14 +160,14 @@ class _Placer:
         role_counts = Counter(b.name_without_numbers for b in tensors)
         has_agreeing_floats = any(pair.b.is_float for pair in agreeing)
         for b, gap in self._gaps_of(tensors, set(suspects)):
-            # The suspects are spread over the gap, so the first one's partner lies in the gap's first stretch.
+            # The partners of the suspects are spread over the gap, so that of the first suspect lies near its start.
             stretch = gap[: 2 + 3 * len(gap) // (2 * len(suspects))]
             partners = [a for a in stretch if a.is_float and self._is_unpaired(a, rank)]
             matches = list(filter(None, (self._match(a, b) for a in partners)))
             if not has_agreeing_floats:
                 matches = _keep_start_of_model(matches, is_in_every_layer=role_counts[b.name_without_numbers] > 1)
             if matches:
-                self._pairs.add_match(min(matches, key=self._rate_guess), "place")
+                self._pairs.add_match(min(matches, key=self._rate_guess), paired_by="place")
                 return
 
     def _may_be_wrong_result(self, b: RunTensor) -> bool:
@@ -167,8 +175,8 @@ class _Placer:
         return is_unpaired and b.is_float and b.is_output and b.has_values and not b.is_from_framework_op
 
     def _rate_guess(self, match: TensorMatch) -> float:
-        """Return a number that is lower if the tensors are more alike, or at least have more nearly the same size."""
-        # A fingerprint is a few numbers about a tensor's values. `--stats` logs only these.
+        """Return a number that is lower if the tensors are more alike, or at least have more nearly the same norm."""
+        # A fingerprint is a few numbers about a tensor's values, such as their norm.
         fingerprints = [self._matcher.values.fingerprint(tensor) for tensor in (match.a, match.b)]
         low, high = sorted(0.0 if fingerprint is None else fingerprint.norm for fingerprint in fingerprints)
         return min(match.distance, 0.6) + 0.1 * (1 - low / (high or 1))
@@ -180,7 +188,7 @@ class _Placer:
             if a.element_count == b.element_count and a.is_float == b.is_float and not is_taken:
                 match = self._match(a, b)
                 if match is not None:
-                    self._pairs.add_match(match, "place")
+                    self._pairs.add_match(match, paired_by="place")
 
     def _match(self, a: RunTensor, b: RunTensor) -> TensorMatch | None:
         """Return two tensors in the layout that their values show, or that tensors of these shapes have elsewhere."""
@@ -190,7 +198,7 @@ class _Placer:
         matches = [self._matcher.measure(a, b, layout), *self._matcher.find_matches([a], b, NO_CUT)]
         best = min(matches, key=lambda match: match.distance)
         if not (a.has_values and b.has_values) and a.shape[-1:] != b.shape[-1:]:
-            return None  # One may be the other transposed, which fingerprints cannot show.
+            return None  # One may be the other transposed, which cannot be checked without the values.
         return best
 
     def _gaps_of(self, tensors: list[RunTensor], wanted: set[RunTensor]) -> list[tuple[RunTensor, list[RunTensor]]]:
@@ -212,20 +220,24 @@ class _Placer:
         return gaps + [(tensor, last_gap) for tensor in waiting]
 
     def _list_partner_positions(self, b: RunTensor) -> list[int]:
-        """Return where the tensor's partners lie in run A. One in a KV cache is left out, as it was made earlier."""
+        """Return where the tensor's float partners lie in run A.
+
+        A partner that was stored in an argument, such as a KV cache, is left out. It was made earlier than its position
+        says.
+        """
         partners = [pair.a for pair in self._pairs.involving(b)]
         return [a.position_in_run for a in partners if a.is_float and not a.is_stored_in_argument]
 
     def _tensors_of(self, rank: int) -> list[RunTensor]:
-        return [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank and _has_telling_place(b)]
+        return [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank and _has_meaningful_place(b)]
 
     def _is_unpaired(self, a: RunTensor, rank: int) -> bool:
         return all(pair.b.rank != rank for pair in self._pairs.involving(a))
 
 
-def _has_telling_place(tensor: RunTensor) -> bool:
-    """Return whether a tensor's place says what it is. That of a mask or of a sum over ranks does not."""
-    return not (tensor.summed_tensors or tensor.is_paired_as_constant)
+def _has_meaningful_place(tensor: RunTensor) -> bool:
+    """Return whether a tensor's place in its run helps to identify it. That of a mask or a sum over ranks does not."""
+    return not (tensor.is_sum_over_ranks or tensor.is_paired_as_constant)
 
 
 def _group_by_role(tensors: list[RunTensor]) -> dict[str, list[RunTensor]]:
@@ -236,7 +248,11 @@ def _group_by_role(tensors: list[RunTensor]) -> dict[str, list[RunTensor]]:
 
 
 def _keep_start_of_model(matches: list[TensorMatch], is_in_every_layer: bool) -> list[TensorMatch]:
-    """Return the matches that suit B's first tensor: those in A's first layer, or those that come before the layers."""
-    layers = [match.a.numbered_layer for match in matches if match.a.numbered_layer]
+    """Return the matches that suit B's first tensor, or all the matches if none does.
+
+    If B has such a tensor in every layer, the matches in A's first layer suit it. Otherwise those outside the layers
+    do.
+    """
+    layers = [match.a.layer_name for match in matches if match.a.layer_name]
     wanted_layer = layers[0] if layers and is_in_every_layer else ""
-    return [match for match in matches if match.a.numbered_layer == wanted_layer] or matches
+    return [match for match in matches if match.a.layer_name == wanted_layer] or matches

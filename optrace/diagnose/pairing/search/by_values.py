@@ -1,10 +1,12 @@
-"""Pairing the tensors of run B with those of run A that have like values.
+"""Pairing the tensors of run B with those of run A that have similar values. A paired tensor of A is a *partner*.
 
 To try every tensor against every other would take quadratic time. So each tensor of B is tried against a bounded number
-of *candidates*: those that follow the last partner in A, those with a like distribution of values, and those that the
-tensors of the same name led to. A *match* is two tensors with their distance, which is 0 for equal values and about 0.7
-for unrelated ones. Its *layout* has a *region* of each tensor, which is the part that the other stands for. Each of a
-region's *cuts* narrows one axis to a range.
+of *candidates* of A: those near the latest partner, those with a similar distribution of values, and those that follow
+the partner of B's last tensor of the same name.
+
+A *match* is two tensors with their distance, which is 0 for equal values and about 0.7 for unrelated ones. Its *layout*
+has a *region* of each tensor, which is the part that the other stands for. Each of a region's *cuts* narrows one axis
+to a range. A *rank* is one process of a distributed run.
 """
 
 from bisect import bisect_left
@@ -19,27 +21,28 @@ from optrace.diagnose.pairing.pairs import PairSet
 from optrace.diagnose.pairing.tensors import RunTensor
 from optrace.model.elements import Array
 
-_CLEARLY_ALIKE = 0.1  # a distance at which the search for a tensor's partner ends
+_CLEARLY_ALIKE = 0.1  # A match with a smaller distance is *clear*, and ends the search for a tensor's partner.
 _NEARBY = 12  # how many tensors before and after the last partner are candidates, at the least
-_WIDE_SEARCH_TRIES = 40_000  # A tensor that finds no partner nearby gets its share of this many more candidates.
-_RANKED_NEIGHBOURS = 64  # how many tensors of like size are ranked by their distribution
-_LIKE_DISTRIBUTIONS = 3
+# A tensor that finds no partner nearby is tried against more candidates: this many, divided by B's number of tensors.
+_WIDE_SEARCH_TRIES = 40_000
+_RANKED_NEIGHBOURS = 64  # how many tensors with a similar root mean square are ranked by their distribution
+_SIMILAR_DISTRIBUTIONS = 3  # how many of the best ranked become candidates
 # A search that finds nothing tries every layout, which is slow. After many such searches in a row, only some tensors
-# get a thorough one, until one of them matches. The step is a prime, so that each kind of tensor gets its turn.
+# get a thorough one, until one of them matches. The interval is a prime, so that each kind of tensor gets its turn.
 _MOST_THOROUGH_MISSES = 64
 _THOROUGH_EVERY = 17
 
 
 def pair_by_values(pairs: PairSet, matcher: TensorMatcher) -> None:
-    """Add a pair for each unpaired tensor of B that is clearly like a tensor of A. The closest matches choose first."""
+    """Add a pair for each unpaired tensor of B that is clearly similar to one of A. The best matches go first."""
     search = _PartnerSearch(pairs, matcher)
     matches = [match for rank in pairs.run_b.ranks for match in search.find_matches_of_rank(rank)]
-    # With no pair so far, and no sure match, the runs may be unrelated.
+    # If there is no pair so far, and every match could be chance, the runs may be unrelated.
     if not any(match.is_beyond_chance for _, match in matches) and not pairs.in_order_of_a():
         return
     for _, match in sorted(matches, key=lambda entry: entry[0]):
         if _is_free(pairs, match):
-            pairs.add_match(match, "values")
+            pairs.add_match(match, paired_by="values")
 
 
 def _is_free(pairs: PairSet, match: TensorMatch) -> bool:
@@ -64,12 +67,12 @@ class _PartnerSearch:
         self._tensors_a = pairs.run_a.unrepeated_tensors
         self._positions_a = [a.position_in_run for a in self._tensors_a]
         self._by_distribution = _DistributionIndex(self._tensors_a, matcher)
-        self._next_of_name = _link_equal_names(self._tensors_a)
+        self._next_with_same_name = _link_equal_names(self._tensors_a)
         self._partner_by_name: dict[str, RunTensor] = {}  # the partner that each name of B had last
         self._position = -1  # in `_tensors_a`, of the last partner
 
     def find_matches_of_rank(self, rank: int) -> Iterator[tuple[float, TensorMatch]]:
-        """Yield the matches of one rank's unpaired tensors, each after a number that is lower for a better match."""
+        """Yield a rating and a match, for each match of one rank's unpaired tensors. A lower rating is better."""
         tensors_b = [b for b in self._pairs.run_b.unrepeated_tensors if b.rank == rank]
         pace = len(self._tensors_a) / max(len(tensors_b), 1)  # how many tensors A has for each one of B
         reach = _NEARBY + round(4 * pace)
@@ -80,31 +83,31 @@ class _PartnerSearch:
             if known := self._pairs.involving(b):
                 self._move_to(known[-1].a, b)
                 continue
-            is_thorough = not b.summed_tensors and (misses < _MOST_THOROUGH_MISSES or misses % _THOROUGH_EVERY == 0)
+            is_thorough = not b.is_sum_over_ranks and (misses < _MOST_THOROUGH_MISSES or misses % _THOROUGH_EVERY == 0)
             matches = self._search_nearby(b, reach, ALL_CUT_COUNTS if is_thorough else (NO_CUT,))
             if is_thorough and not _has_clear_match(matches):
                 matches += self._search_widely(b, wide_reach)
             misses = 0 if any(match.is_beyond_chance for match in matches) else misses + 1
-            matches += self._follow_parts(matches)
+            matches += self._match_further_parts(matches)
             ranked = sorted(((self._rate(match), match) for match in matches), key=lambda entry: entry[0])
             yield from ranked
             if ranked and ranked[0][1].is_beyond_chance:
                 self._move_to(ranked[0][1].a, b)
 
     def _search_nearby(self, b: RunTensor, reach: int, cut_counts: tuple[int, ...]) -> list[TensorMatch]:
-        """Return the matches near the last partner, and, unless one is exact, those with a like distribution."""
-        nearby = self._window(reach)
+        """Return the matches near the last partner, and, unless one is exact, those with a similar distribution."""
+        nearby = self._list_near_last_partner(reach)
         if (earlier := self._partner_by_name.get(b.name)) is not None:
-            nearby += [earlier, self._next_of_name.get(earlier, earlier)]
+            nearby += [earlier, self._next_with_same_name.get(earlier, earlier)]
         matches = self._search(list(dict.fromkeys(nearby)), b, cut_counts)
         if not any(match.distance < 1e-5 for match in matches):
-            distant = [a for a in self._by_distribution.find_like(b) if a not in nearby]
+            distant = [a for a in self._by_distribution.find_similar(b) if a not in nearby]
             matches += _keep_clear(self._matcher.find_matches(distant, b, NO_CUT))
         return matches
 
     def _search_widely(self, b: RunTensor, reach: int) -> list[TensorMatch]:
         """Return the clear matches far around the last partner, and among the last tensors of A."""
-        return _keep_clear(self._search(self._window(reach) + self._tensors_a[-_NEARBY // 2 :], b))
+        return _keep_clear(self._search(self._list_near_last_partner(reach) + self._tensors_a[-_NEARBY // 2 :], b))
 
     def _search(
         self, candidates: list[RunTensor], b: RunTensor, cut_counts: tuple[int, ...] = ALL_CUT_COUNTS
@@ -116,29 +119,35 @@ class _PartnerSearch:
             sizes_by_name = {match.a.name: match.layout.b.size for match in matches}
             deeper = self._matcher.find_matches(candidates, b, cut_count)
             matches += [match for match in deeper if match.layout.b.size >= sizes_by_name.get(match.a.name, 0)]
-            if _is_explained(b, matches):
+            if _is_covered(b, matches):
                 break
         return matches
 
-    def _follow_parts(self, matches: list[TensorMatch]) -> Iterator[TensorMatch]:
-        """Yield the matches for more parts of B's tensor, which A has under one name in other steps or ranks."""
+    def _match_further_parts(self, matches: list[TensorMatch]) -> Iterator[TensorMatch]:
+        """Yield matches for the other parts of a tensor of B, of which `matches` cover only a part.
+
+        Run A may have computed those parts in other steps or ranks, under the same name as the first part.
+        """
         for match in _keep_clear(matches):
             latest = match
             for _ in range(match.b.element_count // match.layout.b.size * 8 if match.layout.b.cuts else 0):
-                following = self._next_of_name.get(latest.a)
+                following = self._next_with_same_name.get(latest.a)
                 further = [] if following is None else _keep_clear(self._search([following], match.b))
                 if not further or further[0].layout.b == latest.layout.b:
                     break
                 latest = further[0]
                 yield latest
 
-    def _window(self, reach: int) -> list[RunTensor]:
+    def _list_near_last_partner(self, reach: int) -> list[RunTensor]:
         """Return the tensors of A that follow the last partner, and then some that come before, nearest first."""
         start = self._position + 1
         return self._tensors_a[start : start + reach] + self._tensors_a[max(start - reach // 2, 0) : start][::-1]
 
     def _rate(self, match: TensorMatch) -> float:
-        """Return the match's distance, raised a little if it lies behind or far ahead. That decides between equals."""
+        """Return the match's distance, raised a little if A's tensor lies before the last partner or far after it.
+
+        The place thus decides between matches that are equally close.
+        """
         steps_ahead = self._position_of(match.a) - self._position
         penalty = 0.5 if steps_ahead <= 0 else 0.4 * steps_ahead / (steps_ahead + _NEARBY)
         # A tensor in a KV cache is only a copy, and the original shows better where a difference arose.
@@ -156,30 +165,33 @@ class _PartnerSearch:
 
 
 class _DistributionIndex:
-    """Finds the tensors that have as many values as a given one, distributed alike, in whatever order."""
+    """Finds the tensors that have as many values as a given one, and a similar distribution of values."""
 
     def __init__(self, tensors: list[RunTensor], matcher: TensorMatcher) -> None:
         self._values = matcher.values
-        self._by_count: dict[int, list[RunTensor]] = defaultdict(list)
+        self._by_element_count: dict[int, list[RunTensor]] = defaultdict(list)
         for tensor in tensors:
-            self._by_count[tensor.element_count].append(tensor)
-        self._summaries: dict[int, Array] = {}  # by count, a row for each tensor; both are sorted by the first column
+            self._by_element_count[tensor.element_count].append(tensor)
+        # For each element count, a row from `_summarise` for each tensor. `_sorted_summaries` sorts the rows, and the
+        # tensors with them, by their root mean square.
+        self._summaries: dict[int, Array] = {}
 
-    def find_like(self, b: RunTensor) -> list[RunTensor]:
-        if b.element_count not in self._by_count:
+    def find_similar(self, b: RunTensor) -> list[RunTensor]:
+        if b.element_count not in self._by_element_count:
             return []
         summaries = self._sorted_summaries(b.element_count)
         summary = self._summarise(b)
         start = max(int(np.searchsorted(summaries[:, 0], summary[0])) - _RANKED_NEIGHBOURS // 2, 0)
         gaps = np.abs(summaries[start : start + _RANKED_NEIGHBOURS] - summary).sum(axis=1)
-        return [self._by_count[b.element_count][start + offset] for offset in np.argsort(gaps)[:_LIKE_DISTRIBUTIONS]]
+        tensors = self._by_element_count[b.element_count]
+        return [tensors[start + offset] for offset in np.argsort(gaps)[:_SIMILAR_DISTRIBUTIONS]]
 
     def _sorted_summaries(self, count: int) -> Array:
         if count not in self._summaries:
-            tensors = self._by_count[count]
+            tensors = self._by_element_count[count]
             summaries = np.array([self._summarise(tensor) for tensor in tensors])
             order = np.argsort(summaries[:, 0])
-            self._by_count[count] = [tensors[position] for position in order]
+            self._by_element_count[count] = [tensors[position] for position in order]
             self._summaries[count] = np.asfortranarray(summaries[order])
         return self._summaries[count]
 
@@ -189,9 +201,8 @@ class _DistributionIndex:
         fingerprint = self._values.fingerprint(tensor)
         if fingerprint is None:
             return np.zeros(4)
-        return np.array(
-            [fingerprint.projected_norm / tensor.element_count**0.5, fingerprint.mean, fingerprint.min, fingerprint.max]
-        )
+        root_mean_square = fingerprint.projected_norm / tensor.element_count**0.5
+        return np.array([root_mean_square, fingerprint.mean, fingerprint.min, fingerprint.max])
 
 
 def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
@@ -199,7 +210,7 @@ def _link_equal_names(tensors: list[RunTensor]) -> dict[RunTensor, RunTensor]:
     latest: dict[str, RunTensor] = {}
     links = {}
     for tensor in tensors:
-        if not tensor.summed_tensors:
+        if not tensor.is_sum_over_ranks:
             if tensor.name in latest:
                 links[latest[tensor.name]] = tensor
             latest[tensor.name] = tensor
@@ -211,7 +222,7 @@ def _keep_clear(matches: list[TensorMatch]) -> list[TensorMatch]:
     return [match for match in matches if match.is_beyond_chance and match.distance < _CLEARLY_ALIKE]
 
 
-def _is_explained(b: RunTensor, matches: list[TensorMatch]) -> bool:
+def _is_covered(b: RunTensor, matches: list[TensorMatch]) -> bool:
     """Return whether clear matches cover all of a tensor, or all but some of its rows (tokens or sequences)."""
     regions = {match.layout.b._replace(order=None): match.a for match in matches if match.distance < _CLEARLY_ALIKE}
     for region, a in regions.items():

@@ -1,8 +1,11 @@
-"""Taking back the pairs whose tensors are alike, and yet are two different things.
+"""Removing the pairs whose tensors are similar, and yet are two different things.
 
-A correct tensor of run B whose partner run A did not record may look like another tensor of A, as a query does before
-and after its rotary embedding. A real fault would spread to the later pairs, and the difference of such a *look-alike*
-does not. A pair's *distance* is 0 for equal values, and about 0.7 for unrelated ones.
+A *pair* joins a tensor `a` of run A with a tensor `b` of run B. Its *distance* is 0 for equal values, and about 0.7 for
+unrelated ones. A *rank* is one process of a distributed run.
+
+Run A may not have recorded the tensor that a correct tensor of B stands for. That tensor of B may then be paired with a
+similar one, such as a query before its rotary embedding with the query after it. Such a *look-alike* differs as a
+faulty tensor would. But a real fault spreads to the later pairs, and the difference of a look-alike does not.
 """
 
 from collections import defaultdict
@@ -19,8 +22,9 @@ _FOLLOWING_PAIRS = 6  # how many later pairs show whether a difference lasts
 
 
 def remove_look_alikes(pairs: PairSet, rank: int) -> None:
-    """Take back each pair whose values differ though those that follow are as close as those before."""
+    """Remove each pair of one rank whose values differ, though the pairs after it are as close as those before it."""
     ordered = pairs.in_order_of_b(rank)
+    # For each name without its numbers, such as `layers.#.mlp`: the full names that occur.
     names_in_all_layers: dict[str, set[str]] = defaultdict(set)
     for pair in ordered:
         names_in_all_layers[pair.b.name_without_numbers].add(pair.b.name)
@@ -33,10 +37,11 @@ def remove_look_alikes(pairs: PairSet, rank: int) -> None:
             and min(later) <= 2 * largest_distance
             and pair.distance > NEW_DIFFERENCE_FACTOR * largest_distance
         )
-        # A tensor that only one layer has may end a branch, such as an encoder, which is used much later.
+        # A tensor that occurs only once may be the result of a part, such as an encoder, that is used much later. Its
+        # fault would not reach the next few pairs, so the run's last pair must be close too.
         is_in_every_layer = len(names_in_all_layers[pair.b.name_without_numbers]) > 1 or pair.b.is_from_framework_op
-        does_run_recover = ordered[-1].distance < pair.distance / NEW_DIFFERENCE_FACTOR
-        if _may_be_look_alike(pairs, pair) and is_lone_difference and (is_in_every_layer or does_run_recover):
+        is_last_pair_close = ordered[-1].distance < pair.distance / NEW_DIFFERENCE_FACTOR
+        if _may_be_look_alike(pairs, pair) and is_lone_difference and (is_in_every_layer or is_last_pair_close):
             pairs.remove(pair)
             pairs.look_alikes[pair.b] = pair
         else:
@@ -44,9 +49,13 @@ def remove_look_alikes(pairs: PairSet, rank: int) -> None:
 
 
 def _may_be_look_alike(pairs: PairSet, pair: TensorPair) -> bool:
-    """Return whether the way in which a pair was found leaves room for its tensors to be two different things."""
+    """Return whether a pair was found in a way that could have joined two different things.
+
+    A *framework op* is a built-in one like `aten.mul`, whose name says little. A *tap* is a value that the program
+    itself named with `optrace.tap`.
+    """
     if pair.paired_by == "values":
         return pair.distance > SAME_TENSOR_DISTANCE or (pair.b.is_from_framework_op and pair.a.is_from_framework_op)
-    # A sum over ranks lacks the bias that the program adds after it has summed them.
-    is_sum = bool(pair.a.summed_tensors or pair.b.summed_tensors)
+    # A sum of the ranks' partial results lacks the bias, which the program adds only after it has summed them.
+    is_sum = pair.a.is_sum_over_ranks or pair.b.is_sum_over_ranks
     return pair.paired_by == "name" and (is_sum or pair.b.is_from_framework_op) and not pair.b.is_tap
