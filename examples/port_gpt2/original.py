@@ -17,7 +17,8 @@ NAME = "distilbert/distilgpt2"
 
 if "--tiny" in sys.argv:
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=48, n_layer=6, n_head=4, initializer_range=0.15)).eval()
+    sizes = {"vocab_size": 99, "n_embd": 48, "n_layer": 6, "n_head": 4}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.15, bos_token_id=0, eos_token_id=0)).eval()
     for bias in (weight for name, weight in model.named_parameters() if name.endswith("bias")):
         torch.nn.init.normal_(bias, std=0.1)
     tokens = torch.randint(99, (1, 9))

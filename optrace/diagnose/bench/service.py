@@ -5,11 +5,8 @@ that the kernel leaves running can work ahead, or slow down other timed code. A 
 of the work has begun, so that the parent can enforce timeouts and explain a crash.
 """
 
-import fcntl
-import multiprocessing
 import os
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -117,7 +114,6 @@ def _serve(
 ) -> NoReturn:
     """Run the child: answer the parent's questions. `progress` is shared memory to which the monitor writes."""
     prepare_child_process()
-    _end_with_parent_even_if_stopped()
     parent.send(os.getpid())
     monitor = ChildMonitor(progress, options)
     # The object is made for the first question, so that an import error is sent to the parent as the answer.
@@ -128,14 +124,3 @@ def _serve(
         return question(get_object()), monitor.is_process_undamaged
 
     answer_requests(parent, answer, monitor)
-
-
-def _end_with_parent_even_if_stopped() -> None:
-    """Choose SIGKILL as the signal for the pipe that closes when the parent ends.
-
-    The default signal for a pipe is SIGIO, on which a stopped process does not act.
-    """
-    parent = multiprocessing.parent_process()
-    assert parent
-    if sys.platform == "linux":
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)

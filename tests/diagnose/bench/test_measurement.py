@@ -102,9 +102,9 @@ RIGHT_BUT_HIDDEN = {
             return y
     """,
     "does its work while its next inputs are written": """
-        from optrace.replay.calling.prepared_call import Invocation
-        refill = Invocation.refill
-        Invocation.refill = lambda *args: time.sleep(0.08) or refill(*args)
+        from optrace.replay.calling.prepared_call import PreparedCall
+        refill = PreparedCall.try_to_overwrite_values
+        PreparedCall.try_to_overwrite_values = lambda *args: time.sleep(0.08) or refill(*args)
         def f(x): return compute(x)
     """,
 }

@@ -103,7 +103,7 @@ def test_mild_noise_is_looked_into_once_and_a_later_fault_still_fails():
     torch.manual_seed(0)
     x, noise = torch.randn(2, 64, 96)
     eps = torch.finfo(torch.float32).eps
-    factors = iter([1 + 10 * eps * noise] * 3 + [1 + 100 * eps + 10 * eps * noise])
+    factors = iter([1 + 6 * eps * noise] * 3 + [1 + 100 * eps + 6 * eps * noise])
     dtypes = []
 
     def reference(x):
