@@ -1,6 +1,7 @@
 """Recording and restoring PyTorch's settings that change results: gradients, autocast, TF32 and the default dtype.
 
-A `Record` is the content of a case. Its `state` holds the settings under which the call was recorded.
+A `Record` describes one recorded call of an op. Its `state` holds the settings under which the call ran. If the call
+was of a `torch.nn.Module`, its `tensors` include the module's weights, under names that start with `self.`.
 """
 
 import re
@@ -21,7 +22,8 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _get_precision = torch._C._get_fp32_precision_getter
 _get_default_dtype = torch.get_default_dtype
 
-_HAS_MPS = torch.backends.mps.is_built()  # `_is_any_autocast_enabled` overlooks Apple's device
+# `_is_any_autocast_enabled` overlooks Apple's GPU (MPS), so that is checked separately.
+_HAS_MPS = torch.backends.mps.is_built()
 
 # For each backend and kind of op: the lower precision, if any, in which it may compute float32 by default.
 _DEFAULT_PRECISIONS = {("cuda", "matmul"): "none", ("cuda", "conv"): "tf32", ("mkldnn", "matmul"): "none"}
@@ -78,21 +80,25 @@ def _changed_precisions() -> dict[str, str]:
 def compute_dtype(record: Record, device: str) -> str | None:
     """Return the precision below float32 in which the call's matrix products or convolutions may run on this device."""
     recorded = record.state.get("torch", {}).get("fp32_precision", {})
-    kind = device.partition(":")[0]
+    device_type = device.partition(":")[0]
     autocast_dtypes = record.state.get("torch", {}).get("autocast", {})
-    if autocast_dtypes and _is_module_that_multiplies(record):  # Its result may be float32 all the same.
+    # Under autocast a module multiplies in 16 bits, even if its result is float32.
+    if autocast_dtypes and _is_module_that_multiplies(record):
         return "bfloat16" if "bfloat16" in autocast_dtypes.values() else "float16"
     # `torch.set_float32_matmul_precision` is meant for all devices, and also writes oneDNN's (mkldnn's) setting.
-    backend = "cuda" if kind == "cuda" else "mkldnn"
-    for op_kind in _kinds_of_work(record):
+    backend = "cuda" if device_type == "cuda" else "mkldnn"
+    for op_kind in _possible_op_kinds(record):
         precision = recorded.get(f"{backend}.{op_kind}", _DEFAULT_PRECISIONS.get((backend, op_kind)))
-        if precision in _PRECISION_DTYPES and (kind != "cpu" or _has_cpu_support(precision)):
+        if precision in _PRECISION_DTYPES and (device_type != "cpu" or _has_cpu_support(precision)):
             return _PRECISION_DTYPES[precision]
     return None
 
 
 def _is_module_that_multiplies(record: Record) -> bool:
-    """Return whether the call is of a module with a matrix among its weights, other than a lone table of embeddings."""
+    """Return whether the call is of a module that seems to multiply by a matrix among its weights.
+
+    A module with one matrix and no float argument is taken to be a table of embeddings, which is only indexed.
+    """
     weights = [tensor for name, tensor in record.tensors.items() if name.startswith("self.")]
     arguments = [tensor for name, tensor in record.tensors.items() if not name.startswith("self.")]
     matrix_count = sum("parameter" in weight.traits and len(weight.shape) >= 2 for weight in weights)
@@ -100,17 +106,17 @@ def _is_module_that_multiplies(record: Record) -> bool:
     return matrix_count > 1 or (matrix_count == 1 and has_float_argument)
 
 
-def _kinds_of_work(record: Record) -> list[str]:
-    """Return which of `matmul` and `conv` the op may do. Of a user's op, only its name and its shapes can tell."""
-    kinds = ["conv"] if _CONVOLUTION.search(record.op) or _has_filters(record) else []
-    if namespace_of(record.op) in BUILTIN_NAMESPACES:  # It is one of PyTorch's own ops.
+def _possible_op_kinds(record: Record) -> list[str]:
+    """Return which of `matmul` and `conv` the op may do. For a user's own op, this is guessed from name and shapes."""
+    kinds = ["conv"] if _CONVOLUTION.search(record.op) or _is_module_with_convolution(record) else []
+    if namespace_of(record.op) in BUILTIN_NAMESPACES:  # The op is one of PyTorch's built-in ops.
         may_multiply = _ATEN_MATRIX_PRODUCT.search(record.op) is not None
     else:
         may_multiply = sum(len(tensor.shape) >= 2 for tensor in record.tensors.values()) >= 2
     return [*kinds, "matmul"] if may_multiply else kinds
 
 
-def _has_filters(record: Record) -> bool:
+def _is_module_with_convolution(record: Record) -> bool:
     """Return whether the call is of a module that holds a convolution, whose `weight` has three or more dimensions."""
     weights = [
         tensor for name, tensor in record.tensors.items() if name.startswith("self.") and name.endswith(".weight")
@@ -146,8 +152,9 @@ def _applied(state: Mapping[str, Any]) -> Iterator[None]:
         if default_dtype != _get_default_dtype():
             undo.callback(torch.set_default_dtype, _get_default_dtype())
             torch.set_default_dtype(default_dtype)
-        if rounding := state.get("rounding"):  # Replay sets this, to learn how much error rounding makes.
-            from .rounding import simulation_mode  # It imports PyTorch's formulas, which is slow.
+        # optrace itself adds this setting when it runs a reference function with simulated rounding errors.
+        if rounding := state.get("rounding"):
+            from .rounding import simulation_mode  # This import is slow, since it loads PyTorch's decompositions.
 
             undo.enter_context(simulation_mode(rounding))
         yield
@@ -163,7 +170,7 @@ def _apply_autocast(recorded_dtypes: Mapping[str, str], undo: ExitStack) -> None
 
 
 def _devices_to_autocast() -> set[str]:
-    """Return the types of device on which to turn autocast on. A case may replay on another device than its own."""
+    """Return the types of device on which to turn autocast on. A call may be replayed on any of them."""
     accelerator = torch.accelerator.current_accelerator()
     return {"cpu", accelerator.type} if accelerator else {"cpu"}
 
@@ -171,8 +178,9 @@ def _devices_to_autocast() -> set[str]:
 def _apply_precisions(recorded: Mapping[str, str], undo: ExitStack) -> None:
     """Set the recorded float32 precisions, and the defaults for the rest.
 
-    PyTorch also has older switches for them, such as `allow_tf32`. Reading one raises unless it fits the precisions,
-    so they are set too. If the caller's switch cannot be read, the caller has left it at its default.
+    PyTorch also has older switches for the same settings, such as `allow_tf32`. Reading such a switch raises an error
+    unless it agrees with the precisions, so the switches are set too. A switch that cannot be read beforehand is taken
+    to be at its default.
     """
     wanted = {key: recorded.get(".".join(key), default) for key, default in _DEFAULT_PRECISIONS.items()}
     differing = {op_kind for backend, op_kind in wanted if wanted[backend, op_kind] != _get_precision(backend, op_kind)}
@@ -213,7 +221,7 @@ def _apply_cudnn_precision(conv_precision: str, undo: ExitStack) -> None:
 
 
 def _set_precision(backend: str, op_kind: str, precision: str) -> None:
-    """Give one kind of op this precision. If it can, it goes on inheriting the setting of the whole backend."""
+    """Give one kind of op this precision. If the whole backend has that precision, the op inherits it from there."""
     torch._C._set_fp32_precision_setter(backend, op_kind, "none")  # "none" means to inherit
     if _get_precision(backend, op_kind) != precision:
         torch._C._set_fp32_precision_setter(backend, op_kind, "ieee" if precision == "none" else precision)

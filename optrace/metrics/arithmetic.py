@@ -1,14 +1,14 @@
-"""What a case says about the precision in which its op may be computed.
+"""The precision in which an op may be computed, as its recorded test case declares it.
 
-A `DType` describes a dtype. It is `inexact` if it is a float or complex, its `size` counts bytes, and its `eps` is the
-distance from 1 to its next value.
+A dtype's `size` counts bytes. Its `eps` is the distance from 1 to its next value, so a larger `eps` is less precise.
 """
 
 from typing import NamedTuple
 
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 
-# Triton cuts the last bits off a factor, and does not round it. That doubles each error, and gives all the same sign.
+# TF32 is float32 whose factors are reduced to 10 bits of mantissa for a matrix product. Triton cuts the other bits off,
+# and does not round. That doubles each error and gives all errors the same sign, so it has a larger `eps`.
 TFLOAT32_KINDS = {
     "tfloat32": DTYPES["float32"]._replace(name="tfloat32", eps=2.0**-10),
     "truncated_tfloat32": DTYPES["float32"]._replace(name="truncated_tfloat32", eps=3 * 2.0**-10),
@@ -19,10 +19,10 @@ class Arithmetic(NamedTuple):
     """The dtypes, other than an output's own, to which a correct kernel may round intermediate values."""
 
     compute_dtype: str | None = None  # a float dtype that the case declares, or a kind of TF32 if that was allowed
-    input_dtype: str | None = None  # the most precise dtype among the float inputs
+    widest_input_dtype: str | None = None  # the most precise dtype among the float inputs
 
     def precision_of(self, dtype: DType) -> DType:
-        """Return `dtype`, with the precision of the declared dtype if that is lower."""
+        """Return `dtype`, with the precision of `compute_dtype` if that is lower."""
         if self.compute_dtype is None or not dtype.is_float_or_complex:
             return dtype
         is_tfloat32 = self.compute_dtype in TFLOAT32_KINDS
@@ -31,7 +31,7 @@ class Arithmetic(NamedTuple):
             return dtype
         return dtype._replace(eps=declared.eps, smallest_normal=max(dtype.smallest_normal, declared.smallest_normal))
 
-    def may_sum_coarsely(self, dtype: DType) -> bool:
+    def may_sum_in_16_bits(self, dtype: DType) -> bool:
         """Return whether the running sums of an output of `dtype` may be kept in 16 bits.
 
         That is so if the case declares a 16-bit dtype that is no more precise than the output's.

@@ -1,7 +1,7 @@
 """Collecting the bad elements of an array in constant memory, and saying in words where they are.
 
-An `ArrayPair` has an `actual` and an `expected` array. They are visited in parts, and a `Window` is the tuple of slices
-that selects one part. The caller decides which elements are bad.
+An `ArrayPair` has an `actual` and an `expected` array. They are visited one tile (a box of elements) at a time. The
+caller decides which elements are bad.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optrace.metrics.tiles import ArrayPair, Window
+from optrace.metrics.tiles import ArrayPair, TileSlices
 from optrace.model.elements import Array
 
 _Index: TypeAlias = tuple[int, ...]
@@ -28,8 +28,8 @@ class BadElements:
         self._box_starts = list(past_the_end)
         self._box_stops = [0] * pair.actual.ndim
 
-    def add(self, window: Window, is_bad: Array, severities: Array) -> None:
-        """Add the elements that `is_bad` flags in one window. The one with the highest severity is the worst."""
+    def add(self, slices: TileSlices, is_bad: Array, severities: Array) -> None:
+        """Add the elements that `is_bad` flags in one tile. The one with the highest severity is the worst."""
         count = int(np.count_nonzero(is_bad))
         if not count:
             return
@@ -39,13 +39,13 @@ class BadElements:
             worst = int(np.where(is_bad, severities, -1.0).argmax())
         if severities.flat[worst] > self.worst_severity:
             self.worst_severity = float(severities.flat[worst])
-            self._worst_index = _index_in_array(window, is_bad.shape, worst)
+            self._worst_index = _index_in_array(slices, is_bad.shape, worst)
         first = int(is_bad.argmax())
-        self._first_index = min(self._first_index, _index_in_array(window, is_bad.shape, first))
-        self._grow_box(window, is_bad)
+        self._first_index = min(self._first_index, _index_in_array(slices, is_bad.shape, first))
+        self._grow_box(slices, is_bad)
 
-    def _grow_box(self, window: Window, is_bad: Array) -> None:
-        for axis, axis_slice in enumerate(window):
+    def _grow_box(self, slices: TileSlices, is_bad: Array) -> None:
+        for axis, axis_slice in enumerate(slices):
             other_axes = tuple(other for other in range(is_bad.ndim) if other != axis)
             bad_positions = axis_slice.start + np.flatnonzero(is_bad.any(other_axes))
             self._box_starts[axis] = min(self._box_starts[axis], int(bad_positions[0]))
@@ -55,7 +55,7 @@ class BadElements:
         """Return a text like `6 of 64 elements wrong (last 3 columns); worst at [1, 30]: got 0.0, expected 1.5`."""
         pair, index = self._pair, self._worst_index
         values = f"got {_format_value(pair.actual[index])}, expected {_format_value(pair.expected[index])}"
-        if not pair.shape:  # A scalar has no axes here, although `pair.actual` keeps it as a vector of one element.
+        if not pair.shape:  # The output is a scalar, which `pair.actual` holds as a vector of one element.
             return f"1 of 1 elements {adjective}: {values}"
         return f"{self.describe_extent(adjective)}; worst at {list(index)}: {values}"
 
@@ -79,6 +79,7 @@ class BadElements:
         return "nearly every element" if self.count >= 0.9 * size else "scattered"
 
     def _is_all_bad_after_first(self) -> bool:
+        """Return whether every element from the first bad one to the end of the array is bad, in row-major order."""
         first_position = np.ravel_multi_index(self._first_index, self._pair.shape)
         return bool(self.count == self._pair.actual.size - first_position)
 
@@ -96,15 +97,15 @@ def describe_flagged(flags: Array, state: str) -> str:
     """Say how many of these booleans are true and where, as in `6 of 64 elements <state> (last 3 columns)`."""
     pair = ArrayPair(flags, flags)
     flagged = BadElements(pair)
-    for window in pair.windows():
-        flagged.add(window, pair.actual[window], pair.actual[window])
+    for slices in pair.tile_slices():
+        flagged.add(slices, pair.actual[slices], pair.actual[slices])
     return flagged.describe_extent(state)
 
 
-def _index_in_array(window: Window, window_shape: tuple[int, ...], position: int) -> _Index:
-    """Return the index in the whole array of the element at this row-major position in a window."""
-    offsets = np.unravel_index(position, window_shape)
-    return tuple(axis_slice.start + int(offset) for axis_slice, offset in zip(window, offsets, strict=True))
+def _index_in_array(slices: TileSlices, tile_shape: tuple[int, ...], position: int) -> _Index:
+    """Return the index in the whole array of the element at this row-major position in the tile at `slices`."""
+    offsets = np.unravel_index(position, tile_shape)
+    return tuple(axis_slice.start + int(offset) for axis_slice, offset in zip(slices, offsets, strict=True))
 
 
 def _describe_range(start: int, stop: int, axis: int, shape: tuple[int, ...]) -> str:

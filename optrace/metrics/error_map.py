@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.evidence import ExtraResults
+from optrace.metrics.default.extra_results import ExtraResults
 from optrace.metrics.default.tile_score import score_tile
-from optrace.metrics.tiles import ArrayPair, Window
+from optrace.metrics.tiles import ArrayPair, TileSlices
 from optrace.model.elements import Array
 from optrace.model.errors import UsageError
 
@@ -33,21 +33,20 @@ class ErrorMap(NamedTuple):
 def error_map(actual: Array, expected: Array, *, dtype: str | None = None, precise: Array | None = None) -> ErrorMap:
     """Return the map of two arrays' error ratios. Its columns are the last axis, and its rows are all the others.
 
-    `dtype` is the precision to judge at, and `precise` is the reference's result from float64 inputs.
+    `dtype` is the precision to judge at. `precise` is the reference implementation's result from float64 inputs.
     """
     if actual.shape != expected.shape:
         raise UsageError(f"cannot map shape {list(actual.shape)} against {list(expected.shape)}")
     pair = ArrayPair(actual, expected, dtype)
-    # It is used only if it has the right shape and kind.
-    evidence = ExtraResults(precise) if pair.fits(precise) else None
+    extra_results = ExtraResults(precise) if pair.has_same_shape_and_kind(precise) else None
     height, width = _matrix_shape(pair.actual.shape)
     grid_height, grid_width = min(height, _GRID_ROWS), min(width, _GRID_COLUMNS)
     grid = np.zeros((grid_height, grid_width))
     counts = np.zeros(len(_HISTOGRAM_EDGES), np.int64)
-    for window in pair.windows():  # Each is the tuple of slices that selects one piece of the arrays.
+    for slices in pair.tile_slices():
         with np.errstate(all="ignore"):
-            ratios = np.minimum(score_tile(pair, window, evidence).error_ratios, _MAX_RATIO).ravel()
-        rows, columns = np.divmod(_row_major_positions(window, pair.actual.shape), width)
+            ratios = np.minimum(score_tile(pair, slices, extra_results).error_ratios, _MAX_RATIO).ravel()
+        rows, columns = np.divmod(_row_major_positions(slices, pair.actual.shape), width)
         cells = rows * grid_height // height * grid_width + columns * grid_width // width
         np.maximum.at(grid.reshape(-1), cells, ratios)
         counts += np.bincount(np.searchsorted(_HISTOGRAM_EDGES, ratios), minlength=len(_HISTOGRAM_EDGES))
@@ -55,7 +54,7 @@ def error_map(actual: Array, expected: Array, *, dtype: str | None = None, preci
 
 
 def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Return the height and width of the matrix that an array is drawn as. A vector is wrapped like text."""
+    """Return the height and width of the matrix that an array is drawn as. A vector is cut into several rows."""
     size = math.prod(shape)
     if not size:
         return 0, 0
@@ -65,7 +64,7 @@ def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.ceil(size / width), width
 
 
-def _row_major_positions(window: Window, shape: tuple[int, ...]) -> Array:
-    """Return the position in the whole array of each element that the slices in `window` select."""
-    axis_indices = [np.arange(axis_slice.start, axis_slice.stop) for axis_slice in window]
+def _row_major_positions(slices: TileSlices, shape: tuple[int, ...]) -> Array:
+    """Return the position in the whole array of each element that `slices` selects."""
+    axis_indices = [np.arange(axis_slice.start, axis_slice.stop) for axis_slice in slices]
     return np.ravel(np.ravel_multi_index(np.ix_(*axis_indices), shape))

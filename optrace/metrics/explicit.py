@@ -19,7 +19,7 @@ from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.criteria import IMAGINARY, Criteria
 from optrace.model.elements import Array
 
-# With a threshold of zero these demand equality, so a tiny difference must not underflow to a value of zero.
+# With a threshold of zero these metrics demand equality, so a tiny difference must not underflow to zero.
 _ZERO_ONLY_IF_EQUAL = ("diff1", "diff2", "diff3", "rms", "scaled_max")
 
 
@@ -40,9 +40,8 @@ def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float
     to_measure = [(part, metric) for part in _parts(pair, criteria) for metric in part.thresholds]
     unmatched = BadElements(pair)
     for tile in pair.tiles():
-        # A tile's `window` is its place in the arrays, and its `distance` is `|actual - expected|`. It flags as
-        # `unmatched` each NaN or Inf that the other array does not have.
-        unmatched.add(tile.window, tile.unmatched, tile.distance)
+        # A tile's `distance` is `|actual - expected|`. Its `unmatched` flags each NaN or Inf that only one array has.
+        unmatched.add(tile.slices, tile.unmatched, tile.distance)
     if unmatched.count:
         metrics = {_label(part, metric): math.inf for part, metric in to_measure}
         return metrics, f"NaN or Inf does not match: {unmatched.describe('wrong')}"
@@ -60,15 +59,17 @@ def worse_value(label: str, first: float, second: float) -> float:
     metric = label.removesuffix(IMAGINARY)
     if metric == "cosine":
         return min(first, second)
-    if metric == "diff4" and NOT_APPLICABLE not in (first, second):  # It is best if half the errors have each sign.
+    # `diff4` is best at 0.5, when half the errors have each sign.
+    if metric == "diff4" and NOT_APPLICABLE not in (first, second):
         return max(first, second, key=lambda share: abs(share - 0.5))
     return max(first, second)
 
 
-def limits_the_error(criteria: Criteria, metrics: dict[str, float]) -> bool:
+def can_reject_large_errors(criteria: Criteria, metrics: dict[str, float]) -> bool:
     """Return whether any of the measured criteria would have failed values that are far off.
 
-    diff4 looks only at the signs of errors, and diff_kl does not apply to small arrays.
+    Two metrics may not: `diff4` looks only at the signs of errors, and `diff_kl` does not apply to small arrays. A
+    negative threshold turns either off.
     """
     for label, threshold in criteria.items():
         metric = label.removesuffix(IMAGINARY)
@@ -84,12 +85,13 @@ def _label(part: PairPart, metric: str) -> str:
 
 
 def _parts(pair: ArrayPair, criteria: Criteria) -> Iterator[PairPart]:
-    """Yield the real part, and any imaginary part. That takes the real part's thresholds where it is given none."""
+    """Yield the real part, and any imaginary part. Thresholds that the imaginary part lacks come from the real part."""
     real = {name: threshold for name, threshold in criteria.items() if not name.endswith(IMAGINARY)}
     yield PairPart(pair, real)
     if pair.is_complex:
         given = {name.removesuffix(IMAGINARY): threshold for name, threshold in criteria.items() if name not in real}
-        inherited = {name: threshold for name, threshold in real.items() if name != "diff_kl"}  # it covers both parts
+        # `diff_kl` is not inherited, because its value for the real part already covers both parts.
+        inherited = {name: threshold for name, threshold in real.items() if name != "diff_kl"}
         yield PairPart(pair, inherited | given, is_imaginary=True)
 
 
@@ -100,11 +102,11 @@ def _measure(part: PairPart, metric: str) -> _MetricResult:
         value = AGGREGATE[metric](part)
     if math.isnan(value):
         value = math.inf
-    elif not value and metric in _ZERO_ONLY_IF_EQUAL and part.peak["distance"]:  # the largest error is not 0
+    elif not value and metric in _ZERO_ONLY_IF_EQUAL and part.max_abs["distance"]:
         value = math.ulp(0.0)
     failure = _describe_failure(metric, value, part.thresholds[metric])
     if metric == "cosine":
-        value = 1 - value  # it is computed and judged as a distance, but reported as a similarity
+        value = 1 - value  # It is computed and judged as a distance, but reported as a similarity.
     return _MetricResult(part, metric, value, failure)
 
 
@@ -124,7 +126,7 @@ def _describe_failure(metric: str, value: float, threshold: float) -> str:
 
 
 def _describe_bad_elements(pair: ArrayPair, failed: list[_MetricResult]) -> str:
-    """Describe the elements over a threshold, or else those that the default criterion fails, or else all unequal."""
+    """Describe the elements over a threshold, or else those that rounding cannot explain, or else all unequal ones."""
     over_threshold = BadElements(pair)
     beyond_rounding = BadElements(pair)
     unequal = BadElements(pair)
@@ -132,11 +134,11 @@ def _describe_bad_elements(pair: ArrayPair, failed: list[_MetricResult]) -> str:
     for tile in pair.tiles():
         if elementwise:
             excess = np.maximum.reduce([_excess_over_threshold(result, tile) for result in elementwise])
-            over_threshold.add(tile.window, excess > 0, excess)
+            over_threshold.add(tile.slices, excess > 0, excess)
         else:
-            # An error ratio above 1 is an error that rounding cannot explain. The default criterion fails those.
-            beyond_rounding.add(tile.window, score_tile(pair, tile.window).error_ratios > 1, tile.distance)
-        unequal.add(tile.window, tile.distance > 0, tile.distance)
+            # An error ratio above 1 is an error that rounding cannot explain.
+            beyond_rounding.add(tile.slices, score_tile(pair, tile.slices).error_ratios > 1, tile.distance)
+        unequal.add(tile.slices, tile.distance > 0, tile.distance)
     for elements, adjective in ((over_threshold, "wrong"), (beyond_rounding, "beyond rounding"), (unequal, "unequal")):
         if elements.count:
             return elements.describe(adjective)

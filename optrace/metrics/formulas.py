@@ -1,10 +1,11 @@
 """The formulas of the named metrics. Those called `diff...` come from mlu-ops, Cambricon's library of kernels.
 
-Each reads a *part*: the finite values of two real arrays, or the real or imaginary values of two complex ones. In the
-docstrings, `a` is the actual value, `b` the expected one, and `d = |a - b|` their distance. A *peak* is the largest
-magnitude of one of these. Norms come in units of their peak, so that they neither overflow nor vanish.
-A *tile* is a cache-sized box of a part's elements. It has `a`, `b` and `d` as `actual`, `expected` and `distance`.
-`part.pair` has the whole arrays, and the dtype at which they are judged.
+In the docstrings, `a` is the actual value, `b` the expected one, and `d = |a - b|` their distance. The code calls them
+`actual`, `expected` and `distance`.
+
+Each formula reads a *part*: the finite values of two real arrays, or the real or imaginary values of two complex ones.
+A part is read one *tile* (a cache-sized box of elements) at a time. `part.pair` has the whole arrays, and the dtype at
+which they are judged. Norms are divided by the largest absolute value, so that they neither overflow nor underflow.
 """
 
 import math
@@ -22,7 +23,8 @@ NOT_APPLICABLE = -1.0  # the value of diff4 or diff_kl on too few elements
 
 # These constants come from mlu-ops.
 _EPSILON = 1e-9  # added to denominators
-_DIFF3_ABSOLUTE_BELOW = {DTYPES["float16"].eps: 1e-4, DTYPES["float32"].eps: 1e-6}  # by the dtype's eps
+# For each dtype's eps: the expected magnitude below which `diff3` takes the absolute error and not the relative one.
+_DIFF3_ABSOLUTE_BELOW = {DTYPES["float16"].eps: 1e-4, DTYPES["float32"].eps: 1e-6}
 _DIFF4_MIN_PAIRS = 100
 _KL_MIN_VALUES = 1000
 _KL_MIN_MAGNITUDE = 1e-10
@@ -30,31 +32,31 @@ _KL_MIN_MAGNITUDE = 1e-10
 
 def diff1(part: PairPart) -> float:
     """Return `sum(d) / (sum(|b|) + epsilon)`."""
-    unit = max(part.peak["expected"], _EPSILON)
-    denominator = part.peak["expected"] / unit * part.scaled_norm("expected", 1) + _EPSILON / unit
-    return part.peak["distance"] / unit * part.scaled_norm("distance", 1) / denominator
+    unit = max(part.max_abs["expected"], _EPSILON)
+    denominator = part.max_abs["expected"] / unit * part.norm_over_max_abs("expected", 1) + _EPSILON / unit
+    return part.max_abs["distance"] / unit * part.norm_over_max_abs("distance", 1) / denominator
 
 
 def diff2(part: PairPart) -> float:
     """Return `sqrt(sum(d**2) / (sum(b**2) + epsilon))`."""
-    unit = max(part.peak["expected"], _EPSILON)
-    expected_norm = part.peak["expected"] / unit * part.scaled_norm("expected", 2)
+    unit = max(part.max_abs["expected"], _EPSILON)
+    expected_norm = part.max_abs["expected"] / unit * part.norm_over_max_abs("expected", 2)
     denominator = math.hypot(expected_norm, math.sqrt(_EPSILON) / unit)
-    return part.peak["distance"] / unit * part.scaled_norm("distance", 2) / denominator
+    return part.max_abs["distance"] / unit * part.norm_over_max_abs("distance", 2) / denominator
 
 
 def scaled_max(part: PairPart) -> float:
     """Return `max(d)`, divided by the largest magnitude in either array."""
-    if not part.peak["distance"]:
+    if not part.max_abs["distance"]:
         return 0.0
-    return part.peak["distance"] / max(part.peak["actual"], part.peak["expected"])
+    return part.max_abs["distance"] / max(part.max_abs["actual"], part.max_abs["expected"])
 
 
 def rms(part: PairPart) -> float:
     """Return the root mean square of `d`, divided by the largest magnitude in either array."""
-    if not part.peak["distance"]:
+    if not part.max_abs["distance"]:
         return 0.0
-    return scaled_max(part) * part.scaled_norm("distance", 2) / math.sqrt(part.pair.actual.size)
+    return scaled_max(part) * part.norm_over_max_abs("distance", 2) / math.sqrt(part.pair.actual.size)
 
 
 def cosine_distance(part: PairPart) -> float:
@@ -62,11 +64,12 @@ def cosine_distance(part: PairPart) -> float:
 
     It is computed as half the squared distance between the unit vectors, which keeps its digits when it is tiny.
     """
-    if not (part.peak["actual"] and part.peak["expected"]):
-        return float(part.peak["actual"] != part.peak["expected"])
-    actual_norm, expected_norm = part.scaled_norm("actual", 2), part.scaled_norm("expected", 2)
+    if not (part.max_abs["actual"] and part.max_abs["expected"]):
+        return float(part.max_abs["actual"] != part.max_abs["expected"])
+    actual_norm, expected_norm = part.norm_over_max_abs("actual", 2), part.norm_over_max_abs("expected", 2)
     differences = (
-        part.scaled_values(tile, "actual") / actual_norm - part.scaled_values(tile, "expected") / expected_norm
+        part.values_over_max_abs(tile, "actual") / actual_norm
+        - part.values_over_max_abs(tile, "expected") / expected_norm
         for tile in part.tiles()
     )
     return sum(float(np.square(difference).sum()) for difference in differences) / 2
@@ -95,7 +98,7 @@ def diff_kl(part: PairPart) -> float:
 
 def _log_probabilities(parts: list[PairPart], field: TileField) -> Iterator[Array]:
     """Return, tile by tile, the logarithm of each magnitude's share of the sum of all magnitudes."""
-    unit = max(_KL_MIN_MAGNITUDE, *(part.peak[field] for part in parts))
+    unit = max(_KL_MIN_MAGNITUDE, *(part.max_abs[field] for part in parts))
     scaled_total = sum(float((magnitudes / unit).sum()) for magnitudes in _kl_magnitudes(parts, field))
     log_total = math.log(unit) + math.log(scaled_total)
     return (np.log(magnitudes) - log_total for magnitudes in _kl_magnitudes(parts, field))

@@ -1,7 +1,7 @@
 """The real or the imaginary values of two arrays, as metrics such as `diff1` and `cosine` read them.
 
-Values are read one tile (a cache-sized box of elements) at a time, with zero in place of NaN and Inf. The *peak* of
-some values is their largest magnitude. Sums are taken in units of the peak, so that they neither overflow nor vanish.
+Values are read one tile (a cache-sized box of elements) at a time, with zero in place of NaN and Inf. They are divided
+by their largest absolute value before they are summed, so that sums neither overflow nor underflow.
 """
 
 import math
@@ -42,7 +42,7 @@ class PairPart:
         return [self.select(tile) for tile in self.pair.tiles()]
 
     def select(self, tile: Tile) -> Tile:
-        """Return this part of one of the pair's tiles."""
+        """Return the real or the imaginary values of one of the pair's tiles, whichever this part stands for."""
         if not self.pair.is_complex:
             return tile
         take_part = np.imag if self.is_imaginary else np.real
@@ -50,7 +50,7 @@ class PairPart:
         return tile._replace(actual=actual, expected=expected, distance=np.abs(actual - expected))
 
     @cached_property
-    def peak(self) -> dict[TileField, float]:
+    def max_abs(self) -> dict[TileField, float]:
         """The largest magnitude of the actual values, of the expected values, and of the distances between them."""
         peaks = np.zeros(3)
         for tile in self.tiles():
@@ -59,13 +59,13 @@ class PairPart:
         actual, expected, distance = peaks.tolist()
         return {"actual": actual, "expected": expected, "distance": distance}
 
-    def scaled_values(self, tile: Tile, field: TileField) -> Array:
-        """Return one field of a tile, in units of that field's peak."""
-        unit = self.peak[field] or 1.0
+    def values_over_max_abs(self, tile: Tile, field: TileField) -> Array:
+        """Return one field of a tile, divided by that field's largest absolute value in all tiles."""
+        unit = self.max_abs[field] or 1.0
         values: Array = getattr(tile, field) / unit
         return values
 
-    def scaled_norm(self, field: TileField, order: Literal[1, 2]) -> float:
-        """Return the 1-norm or 2-norm of one field over all tiles, in units of that field's peak."""
-        total = sum(float((np.abs(self.scaled_values(tile, field)) ** order).sum()) for tile in self.tiles())
+    def norm_over_max_abs(self, field: TileField, order: Literal[1, 2]) -> float:
+        """Return the 1-norm or 2-norm of one field over all tiles, divided by that field's largest absolute value."""
+        total = sum(float((np.abs(self.values_over_max_abs(tile, field)) ** order).sum()) for tile in self.tiles())
         return math.sqrt(total) if order == 2 else total

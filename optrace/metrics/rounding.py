@@ -11,7 +11,7 @@ from optrace.model.elements import Array
 
 @cache
 def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
-    """Return optrace's dtype for a NumPy dtype. Extended precision counts as double."""
+    """Return the `DType` that describes a NumPy dtype. Extended precision counts as double."""
     extended: dict[type, str] = {np.longdouble: "float64", np.clongdouble: "complex128"}
     return dtype_named(extended.get(numpy_dtype.type, numpy_dtype.name))
 
@@ -28,7 +28,7 @@ def _exponents(values: Array, dtype: DType) -> Array:
     return ieee_exponents
 
 
-def spacing(values: Array, dtype: DType) -> Array:
+def gap_between_values(values: Array, dtype: DType) -> Array:
     """Return the distance between neighbouring values of `dtype`, at the size of each value."""
     spacings: Array = np.ldexp(dtype.eps, _exponents(values, dtype))
     return spacings
@@ -43,14 +43,14 @@ def round_to(values: Array, dtype: DType) -> Array:
         return rounded
     if dtype.name == "float32":
         return values.astype(np.float32).astype(np.float64)
-    spacings = spacing(values, dtype)
+    spacings = gap_between_values(values, dtype)
     rounded = np.rint(values / spacings) * spacings
     return np.where(np.abs(rounded) > dtype.max, np.copysign(_overflow_value(dtype), values), rounded)
 
 
 def _overflow_value(dtype: DType) -> float:
     """Return what a cast makes of a number that is too large for the dtype."""
-    if dtype.bits < 8:  # it has neither Inf nor NaN
+    if dtype.bits < 8:  # Such a dtype has neither Inf nor NaN.
         return dtype.max
     has_infinity = "fn" not in dtype.name  # "fn" stands for "finite"
     return np.inf if has_infinity else np.nan
@@ -58,10 +58,10 @@ def _overflow_value(dtype: DType) -> float:
 
 def steps_between(first: Array, second: Array, dtype: DType) -> Array:
     """Return how many steps along the values of `dtype` lead from each element of `first` to that of `second`."""
-    # A value's position is a number of whole exponents, of 1 / eps steps each, plus its mantissa in steps. The two
-    # parts are subtracted separately, since their sum would not fit in a float64.
+    # A value's position among the dtype's values is `exponent / eps`, plus its mantissa counted in steps. The two parts
+    # are subtracted separately, since a float64 could not hold their sum exactly.
     exponent_difference = _signed_exponents(first, dtype) - _signed_exponents(second, dtype)
-    mantissa_difference = first / spacing(first, dtype) - second / spacing(second, dtype)
+    mantissa_difference = first / gap_between_values(first, dtype) - second / gap_between_values(second, dtype)
     steps: Array = np.abs(exponent_difference / dtype.eps + mantissa_difference)
     return steps
 

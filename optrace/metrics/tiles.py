@@ -1,7 +1,7 @@
 """Reading two arrays of any strides and dtypes, one tile at a time.
 
-A *tile* is a box of elements that fits in a CPU cache, and a *window* is the tuple of slices that selects it. The
-*judged dtype* is the one at whose precision the arrays are compared.
+A *tile* is a box of elements that fits in a CPU cache. The *judged dtype* is the dtype at whose precision the arrays
+are compared.
 """
 
 import math
@@ -17,15 +17,19 @@ from optrace.metrics.rounding import can_represent, dtype_of, round_to
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.elements import Array
 
-Window: TypeAlias = tuple[slice, ...]
+TileSlices: TypeAlias = tuple[slice, ...]  # one slice for each axis; together they select a tile
 
 TILE_SIZE = 2**17  # the most elements in a tile
-_PRECISE_FROM = 256  # Expected values that are this many times as precise as the judged dtype count as exact.
-_TILE_ROWS = 32  # long rows are cut so that this many fit in a tile: enough to tell how large a column's values are
+_FAR_WIDER_FACTOR = 256  # Expected values that are this many times as precise as the judged dtype count as exact.
+# Long rows are cut so that this many fit in a tile. That is enough to tell how large a column's values are.
+_TILE_ROWS = 32
 
 
-def windows(shape: tuple[int, ...]) -> Iterator[Window]:
-    """Cut a shape into tiles of nearly equal size. Strides play no part, so they cannot change a verdict."""
+def tile_slices(shape: tuple[int, ...]) -> Iterator[TileSlices]:
+    """Return the slices that cut a shape into tiles of nearly equal size.
+
+    Strides play no part, so two arrays with the same values are always judged alike.
+    """
     return product(*_slices_by_axis(shape))
 
 
@@ -37,7 +41,7 @@ def _slices_by_axis(shape: tuple[int, ...]) -> list[list[slice]]:
     slices_by_axis: list[list[slice]] = []
     row_count = math.prod(shape[:-1])
     max_length = TILE_SIZE // min(_TILE_ROWS, row_count)
-    size_so_far = 1  # of a tile, over the axes that have been cut
+    size_so_far = 1  # the number of elements in a tile, counting only the axes that have been cut so far
     for length in reversed(shape):
         pieces = math.ceil(length / max_length)
         slices_by_axis.insert(0, [slice(length * i // pieces, length * (i + 1) // pieces) for i in range(pieces)])
@@ -47,9 +51,9 @@ def _slices_by_axis(shape: tuple[int, ...]) -> list[list[slice]]:
 
 
 class Tile(NamedTuple):
-    """The values of two arrays in one window. Where either array has a NaN or an Inf, both are zero here."""
+    """The values of two arrays in one tile. Where either array has a NaN or an Inf, both are zero here."""
 
-    window: Window
+    slices: TileSlices
     actual: Array
     expected: Array
     distance: Array  # |actual - expected|
@@ -57,88 +61,89 @@ class Tile(NamedTuple):
 
 
 class ArrayPair:
-    """An actual and an expected array of one shape, and the judged dtype: `dtype`, or else the coarser of the two.
+    """An actual and an expected array of one shape, and the precision at which they are compared.
 
-    `arithmetic` says in which lower precision the case allows the op to be computed, if any. `precision` is the judged
-    dtype, lowered to that. `may_sum_coarsely` says that running sums may be kept in 16 bits. `input_dtype` is the most
-    precise dtype among the op's float inputs.
+    The judged dtype is `dtype`, or else the less precise of the two arrays' dtypes. `arithmetic` says in which lower
+    precision the op may be computed, if any. `compute_precision` is the judged dtype, lowered to that precision.
     """
 
     def __init__(
         self, actual: Array, expected: Array, dtype: str | None = None, arithmetic: Arithmetic = PLAIN_ARITHMETIC
     ) -> None:
         self.shape = actual.shape
-        # A scalar is kept as a vector of one element, so that a window can select it.
+        # A scalar is kept as a vector of one element, so that a slice can select it.
         self.actual: Array = actual if actual.ndim else actual[np.newaxis]
         self.expected: Array = expected if actual.ndim else expected[np.newaxis]
         actual_dtype, expected_dtype = dtype_of(actual.dtype), dtype_of(expected.dtype)
-        self.dtype = dtype_named(dtype) if dtype else _coarser(actual_dtype, expected_dtype)
-        self.precision = arithmetic.precision_of(self.dtype)
-        self.may_sum_coarsely = arithmetic.may_sum_coarsely(self.dtype)
-        self.input_dtype = dtype_named(arithmetic.input_dtype) if arithmetic.input_dtype else self.dtype
+        self.dtype = dtype_named(dtype) if dtype else _less_precise(actual_dtype, expected_dtype)
+        self.compute_precision = arithmetic.precision_of(self.dtype)
+        self.may_sum_in_16_bits = arithmetic.may_sum_in_16_bits(self.dtype)
+        input_dtype_name = arithmetic.widest_input_dtype
+        self.widest_input_dtype = dtype_named(input_dtype_name) if input_dtype_name else self.dtype
         self.is_complex = "complex" in (actual_dtype.kind, expected_dtype.kind)
-        self.double_type: type[np.inexact] = np.complex128 if self.is_complex else np.float64
-        self.cheapest_type = self.double_type  # the cheapest type to compute in that changes no value
+        self.double_precision_type: type[np.inexact] = np.complex128 if self.is_complex else np.float64
+        # This is the narrowest NumPy type to compute in that changes no value.
+        self.narrowest_exact_type = self.double_precision_type
         if can_represent(DTYPES["float32"], actual_dtype) and can_represent(DTYPES["float32"], self.dtype):
-            self.cheapest_type = np.complex64 if self.is_complex else np.float32
+            self.narrowest_exact_type = np.complex64 if self.is_complex else np.float32
         self._must_round_expected = self.dtype.is_float_or_complex and not can_represent(self.dtype, expected_dtype)
 
     @property
-    def is_expected_precise(self) -> bool:
+    def has_far_wider_expected_dtype(self) -> bool:
         """Whether the expected values are so much more precise than the judged dtype that they count as exact."""
         expected_dtype = dtype_of(self.expected.dtype)
-        return expected_dtype.is_float_or_complex and expected_dtype.eps < self.dtype.eps / _PRECISE_FROM
+        return expected_dtype.is_float_or_complex and expected_dtype.eps < self.dtype.eps / _FAR_WIDER_FACTOR
 
-    def windows(self) -> Iterator[Window]:
-        return windows(self.actual.shape)
+    def tile_slices(self) -> Iterator[TileSlices]:
+        return tile_slices(self.actual.shape)
 
-    def read_expected(self, window: Window) -> Array:
-        """Return the expected values in a window, rounded to the judged dtype."""
-        values = self.expected[window]
-        return round_to(values.astype(self.double_type), self.dtype) if self._must_round_expected else values
+    def read_expected(self, slices: TileSlices) -> Array:
+        """Return the expected values of one tile, rounded to the judged dtype."""
+        values = self.expected[slices]
+        return round_to(values.astype(self.double_precision_type), self.dtype) if self._must_round_expected else values
 
-    def read(self, window: Window, as_type: type[np.inexact]) -> tuple[Array, Array]:
-        """Return the actual and the rounded expected values in a window, with any NaNs and Infs."""
-        return np.asarray(self.actual[window], as_type), np.asarray(self.read_expected(window), as_type)
+    def read(self, slices: TileSlices, as_type: type[np.inexact]) -> tuple[Array, Array]:
+        """Return the actual and the rounded expected values of one tile, with any NaNs and Infs."""
+        return np.asarray(self.actual[slices], as_type), np.asarray(self.read_expected(slices), as_type)
 
-    def fits(self, other: Array | None) -> TypeGuard[Array]:
+    def has_same_shape_and_kind(self, other: Array | None) -> TypeGuard[Array]:
         """Return whether `other` is an array of the pair's shape, and is complex only if the pair is."""
         return other is not None and other.shape == self.shape and (self.is_complex or not np.iscomplexobj(other))
 
-    def tile(self, window: Window) -> Tile:
-        """Return the tile at a window, in double precision. Distances between integers are exact."""
-        tile = finite_tile(window, *self.read(window, self.double_type))
+    def tile(self, slices: TileSlices) -> Tile:
+        """Return the tile at `slices`, in double precision. Distances between integers are exact."""
+        tile = tile_without_nan_or_inf(slices, *self.read(slices, self.double_precision_type))
         if self.dtype.is_float_or_complex or self.is_complex:
             return tile
-        distance = _integer_distance(self.actual[window], self.expected[window])
+        distance = _integer_distance(self.actual[slices], self.expected[slices])
         return tile._replace(distance=np.where(np.isfinite(distance), distance, 0.0))
 
     def tiles(self) -> Iterator[Tile]:
-        return map(self.tile, self.windows())
+        return map(self.tile, self.tile_slices())
 
 
-def _coarser(actual: DType, expected: DType) -> DType:
+def _less_precise(actual: DType, expected: DType) -> DType:
     """Return the less precise of two float types. If either is an integer type, return `actual`."""
     return expected if actual.is_float_or_complex and expected.eps > actual.eps else actual
 
 
-def finite_tile(window: Window, actual: Array, expected: Array) -> Tile:
+def tile_without_nan_or_inf(slices: TileSlices, actual: Array, expected: Array) -> Tile:
     """Make a tile of these values: replace NaNs and Infs by zero, and flag those that do not match.
 
     The real and the imaginary part of a complex value are treated separately.
     """
     if actual.dtype.kind == "c":
-        real = finite_tile(window, actual.real, expected.real)
-        imag = finite_tile(window, actual.imag, expected.imag)
+        real = tile_without_nan_or_inf(slices, actual.real, expected.real)
+        imag = tile_without_nan_or_inf(slices, actual.imag, expected.imag)
         actual, expected = real.actual + 1j * imag.actual, real.expected + 1j * imag.expected
-        return Tile(window, actual, expected, np.abs(actual - expected), real.unmatched | imag.unmatched)
+        return Tile(slices, actual, expected, np.abs(actual - expected), real.unmatched | imag.unmatched)
     both_finite = np.isfinite(actual) & np.isfinite(expected)
-    unmatched = ~both_finite
-    if unmatched.any():
+    is_unmatched = ~both_finite
+    if is_unmatched.any():
         both_nan = np.isnan(actual) & np.isnan(expected)
-        unmatched &= (actual != expected) & ~both_nan
+        is_unmatched &= (actual != expected) & ~both_nan
         actual, expected = np.where(both_finite, actual, 0.0), np.where(both_finite, expected, 0.0)
-    return Tile(window, actual, expected, np.abs(actual - expected), unmatched)
+    return Tile(slices, actual, expected, np.abs(actual - expected), is_unmatched)
 
 
 def _integer_distance(actual: Array, expected: Array) -> Array:

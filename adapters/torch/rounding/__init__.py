@@ -1,4 +1,4 @@
-"""Running a reference as a correct kernel might, to learn how much error rounding can make in its result."""
+"""Running a reference function with a correct kernel's rounding errors, to learn how far they can move its result."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,11 @@ from .thresholds import NoisyThresholds
 
 
 def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
-    """Return the context in which to run the reference. The request has a `kind`, a `dtype` and a `seed`."""
+    """Return a context manager in which PyTorch's ops have the errors that `request` asks for, drawn from its `seed`.
+
+    If the request's `kind` is "rounding", intermediate values get the rounding errors of its `dtype`. If the kind is
+    "thresholds", only the values that are compared or rounded get errors, and those errors are large.
+    """
     if request["kind"] == "thresholds":
         return NoisyThresholds(request["seed"])
     if request["dtype"] == "float32":

@@ -1,7 +1,8 @@
-"""The CPU's fused attention op and its backward op, written as the steps whose results a kernel may store and round.
+"""The CPU's fused attention op and its backward op, written as separate steps so that each step can be rounded.
 
-The functions take the ops' own parameters. Other devices have no fused attention in float64, and so run it in steps
-already. `logsumexp` is the log of the sum of each query's exponentiated scores.
+The two main functions take the same parameters as the ops that they replace. Other devices need no such functions: they
+have no fused attention in float64, so PyTorch already runs it in steps there. `logsumexp` is the log of the sum of each
+query's exponentiated scores.
 """
 
 from collections.abc import Callable
@@ -68,7 +69,7 @@ def _for_each_head(keys_or_values: Tensor, query: Tensor) -> Tensor:
 
 
 def _summed_over_heads(gradient: Tensor, keys_or_values: Tensor) -> Tensor:
-    """Return the gradient of a tensor, given that of the result of `_for_each_head` for it."""
+    """Return the gradient of `keys_or_values`, given the gradient of the repeated heads that `_for_each_head` made."""
     return torch.unflatten(gradient, 1, (keys_or_values.size(1), -1)).sum(2)
 
 

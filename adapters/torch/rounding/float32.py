@@ -1,8 +1,8 @@
 """Simulating the least accurate kernel in float32 that is still correct.
 
 The simulated function runs on float64 copies of its inputs, and its fused ops are split into simple ones. Each result
-is rounded to float32. Each sum is taken by a plain loop, and each product of matrices as tensor cores take it. An op
-whose usual errors are not known, such as a convolution or an FFT, gets a large error.
+is rounded to float32. Each sum gets the error of a plain loop, and each matrix product gets the error of a GPU's tensor
+cores. An op whose usual errors are not known, such as a convolution or an FFT, gets a large error.
 """
 
 import math
@@ -29,7 +29,7 @@ _FUNCTIONS_THAT_CANCEL = {
 
 
 class PlainFloat32Kernel(TorchDispatchMode):
-    """A context in which PyTorch's ops have the errors of such a kernel. With an odd seed, its loops run backwards."""
+    """A context in which PyTorch's ops have the errors of a plain float32 kernel. An odd seed reverses its sums."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -54,7 +54,7 @@ class PlainFloat32Kernel(TorchDispatchMode):
         return result
 
     def _run_step(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return the result of a simple op, with its errors but for the last rounding."""
+        """Return the result of a simple op with all its simulated errors, except for the last rounding to float32."""
         name = op.overloadpacket.__name__.removesuffix("_")
         if torch.Tag.pointwise in op.tags:
             return self._run_pointwise_op(op, args, kwargs)
@@ -70,27 +70,28 @@ class PlainFloat32Kernel(TorchDispatchMode):
         return result + (self._error_of_sum(values, axes) / count).reshape(result.shape).to(result)
 
     def _run_pointwise_op(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an op on each element. A function that kernels approximate gets the errors of the usual formulas."""
+        """Run an elementwise op. If kernels only approximate its function, add the errors of doing so."""
         name = op.overloadpacket.__name__.removesuffix("_")
         if name not in _EXPONENTIALS and name not in _FUNCTIONS_THAT_CANCEL:
             return op(*args, **kwargs)
-        # An approximation often begins by scaling its argument, as `exp` does for `exp2`.
+        # An approximation often begins by scaling its argument, as in `exp(x) = exp2(x * log2(e))`, which rounds it.
         values = args[0] if op._schema.is_mutable else args[0].clone()
-        values.mul_(1 + _EPS / 4 * self._draw_like(values))
+        values.mul_(1 + _EPS / 4 * self._random_like(values))
         result = op(values, *args[1:], **kwargs)
         if name in _FUNCTIONS_THAT_CANCEL:
-            result.add_(_EPS / 2 * self._draw_like(result))
+            result.add_(_EPS / 2 * self._random_like(result))
         return result
 
     def _run_other_op(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an op that only moves values, or else give its results a large error."""
+        """Run any other op. Give its results a large error, unless it only moves or selects values."""
         wide_args = tree_map_only(Tensor, _copy_in_float64, args)
         wide_results = float_tensors_in(op(*wide_args, **kwargs))
+        # An op that computes nothing gives float32 values again, even when it runs in float64.
         only_moves = all(((wide.float() == wide) | wide.isnan()).all() for wide in wide_results)
         result = op(*args, **kwargs)
         if not only_moves:
             for output in float_tensors_in(result):
-                output.mul_(1 + _ERROR_OF_UNKNOWN_OP * self._draw_like(output))
+                output.mul_(1 + _ERROR_OF_UNKNOWN_OP * self._random_like(output))
         return result
 
     def _error_of_sum(self, values: Tensor, axes: Sequence[int] | None) -> Tensor:
@@ -114,17 +115,19 @@ class PlainFloat32Kernel(TorchDispatchMode):
         count = values.numel() / max(mean.numel(), 1)
         mean_error = (self._error_of_sum(values, axes) / count).reshape(mean.shape).to(mean)
         square_error = (self._error_of_sum(values.square(), axes) / count).reshape(mean.shape).to(mean)
-        variance_error = square_error - 2 * mean * mean_error + _EPS * mean.square() * self._draw_like(mean)
+        variance_error = square_error - 2 * mean * mean_error + _EPS * mean.square() * self._random_like(mean)
         return (variance + variance_error).abs(), mean + mean_error
 
     def _error_of_product(self, left: Tensor, right: Tensor, product: Tensor) -> Tensor:
-        """Return the errors of a product of matrices: a loss that grows with the length of its sums, and noise."""
+        """Return the errors of a matrix product: noise, and a shift towards zero that grows with longer sums."""
         length = left.shape[-1]
-        terms = (left.square() @ right.square()).sqrt()  # the usual size of a running sum whose terms cancel
-        noise = (_LOSS_PER_PRODUCT * length + _EPS * math.sqrt(length)) / 4 * terms * self._draw_like(product)
+        # This is the usual size of a running sum whose summands have random signs.
+        running_sum_sizes = (left.square() @ right.square()).sqrt()
+        relative_noise = (_LOSS_PER_PRODUCT * length + _EPS * math.sqrt(length)) / 4
+        noise = relative_noise * running_sum_sizes * self._random_like(product)
         return (noise - _LOSS_PER_PRODUCT * length * product).nan_to_num(0, 0, 0)
 
-    def _draw_like(self, tensor: Tensor) -> Tensor:
+    def _random_like(self, tensor: Tensor) -> Tensor:
         """Return normal random numbers with the tensor's shape, dtype and device."""
         return torch.randn(tensor.shape, generator=self._generator, device="cpu").to(tensor)
 

@@ -1,11 +1,11 @@
-"""Simulating a correct kernel that stores every intermediate value in a *narrow* dtype, such as bfloat16.
+"""Simulating a correct kernel that stores every intermediate value in 16 bits, as bfloat16 or float16.
 
-The simulated function runs on float64 copies of its narrow inputs. Each fused op in it, such as attention, is split
-into simple ops. The result of each simple op gets a random error as large as rounding to the narrow dtype would make.
-How far several such runs are from the exact result shows how much error a correct kernel may have at each element.
+The simulated function runs on float64 copies of its 16-bit inputs. Each fused op in it, such as attention, is split
+into simple ops. The result of each simple op gets a random error as large as rounding to 16 bits would make. The
+distance of several such runs from the exact result shows how much error a correct kernel may have at each element.
 
-Only values that are computed from the narrow inputs get an error. A table of angles that the function makes from
-positions gets none. Nor does a sum that the function itself keeps in float32.
+Only values that are computed from the 16-bit inputs get an error. A table of angles that the function makes from
+integer positions gets none. Nor does a sum that the function itself keeps in float32.
 """
 
 import math
@@ -22,13 +22,13 @@ from .steps import float_tensors_in, formula_in_steps, generator_of_errors
 
 _INTEGER_TYPES = {torch.float64: torch.int64, torch.float32: torch.int32}  # to read the bits of a float
 _ARITHMETIC = {"add", "sub", "mul", "div"}
-_MOST_ERROR_OF_MEAN = 1 / 32  # in standard deviations
-_CORNER_LENGTH = 8  # how many elements along each axis show whether a tensor's values fit the narrow dtype
+_MAX_ERROR_OF_MEAN = 1 / 32  # in standard deviations
+_CORNER_LENGTH = 8  # This many elements along each axis are tested, to see whether a tensor's values fit in 16 bits.
 
-# A value that has been given its error is marked: its lowest bits are set to `_MARK`. So an op that only moves or
-# selects it adds no second error.
+# A value that has been given its error is marked: its lowest bits are set to `_MARK`. Marked values get no second error
+# from an op that only moves or selects them.
 _MARK = 0b10_1100_1101
-_MARK_BITS = 0b11_1111_1111
+_MARK_MASK = 0b11_1111_1111
 
 
 class SimulatedRounding(TorchDispatchMode):
@@ -42,7 +42,7 @@ class SimulatedRounding(TorchDispatchMode):
         self._dtype = dtype
         self._rounds_constants = seed % 2 == 1
         self._generator = generator_of_errors(seed)
-        self._is_narrow_by_storage: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
+        self._stands_for_16_bits_by_storage: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -50,52 +50,55 @@ class SimulatedRounding(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        is_from_narrow = any(map(self._is_narrow, float_tensors_in((args, kwargs))))
-        if is_from_narrow and (in_steps := formula_in_steps(op)):
+        is_from_16_bits = any(map(self._stands_for_16_bits, float_tensors_in((args, kwargs))))
+        if is_from_16_bits and (in_steps := formula_in_steps(op)):
             with self:
                 result = in_steps(*args, **kwargs)
             if result is not NotImplemented:
                 return result
         name = op.overloadpacket.__name__.removesuffix("_")
-        if is_from_narrow and self._rounds_constants and name in _ARITHMETIC:
+        if is_from_16_bits and self._rounds_constants and name in _ARITHMETIC:
             args = [self._round_constant(argument) if isinstance(argument, float) else argument for argument in args]
         result = op(*args, **kwargs)
         exact_mean = result[1].clone() if name == "var_mean" else None
         for output in float_tensors_in(result):
-            self._is_narrow_by_storage[output.untyped_storage()] = is_from_narrow
+            self._stands_for_16_bits_by_storage[output.untyped_storage()] = is_from_16_bits
             is_running_sum = name == "add" and output.dtype == torch.float32
-            if is_from_narrow and output.dtype in _INTEGER_TYPES and not is_running_sum and not _writes_into_part(op):
+            if is_from_16_bits and output.dtype in _INTEGER_TYPES and not is_running_sum and not _writes_into_part(op):
                 self._add_error(output)
         if exact_mean is not None:
             variance, mean = result
             _limit_error_of_mean(variance, mean, exact_mean)
         return result
 
-    def _is_narrow(self, tensor: Tensor) -> bool:
-        """Return whether the tensor is a narrow input of the function, or was computed from one."""
+    def _stands_for_16_bits(self, tensor: Tensor) -> bool:
+        """Return whether the tensor is a copy of a 16-bit input of the function, or was computed from one."""
         storage = tensor.untyped_storage()
-        if storage not in self._is_narrow_by_storage:
+        if storage not in self._stands_for_16_bits_by_storage:
             corner = tensor[(slice(_CORNER_LENGTH),) * tensor.ndim]  # The whole tensor may be a huge KV cache.
             is_exact = (corner.to(self._dtype) == corner) | corner.isnan()
-            self._is_narrow_by_storage[storage] = bool(is_exact.all())
-        return self._is_narrow_by_storage[storage]
+            self._stands_for_16_bits_by_storage[storage] = bool(is_exact.all())
+        return self._stands_for_16_bits_by_storage[storage]
 
     def _round_constant(self, constant: float) -> float:
+        """Return the constant rounded to the dtype's precision, without overflow or underflow."""
         mantissa, exponent = math.frexp(constant)
         return math.ldexp(torch.tensor(mantissa).to(self._dtype).item(), exponent)
 
     def _add_error(self, values: Tensor) -> None:
-        """Move each value by up to half the gap between its narrow neighbours, unless it needs no rounding."""
+        """Move each value by up to half the gap between neighbouring 16-bit values, unless it needs no rounding."""
         limits = torch.finfo(self._dtype)
         integer_type = _INTEGER_TYPES[values.dtype]
         gaps = limits.eps * values.abs().log2().floor().exp2()
         draws = torch.rand(values.shape, generator=self._generator, device="cpu").to(values.device) - 0.5
         moved = values + draws * gaps
-        marked = (moved.view(integer_type) & ~_MARK_BITS | _MARK).view(values.dtype)
+        marked = (moved.view(integer_type) & ~_MARK_MASK | _MARK).view(values.dtype)
         rounded = values.to(self._dtype).to(values.dtype)
-        if values.dtype == torch.float64:  # A function that goes to float32 itself may do so to avoid underflow.
+        # Tiny values underflow as they would in 16 bits. Float32 values are spared, since the function may have chosen
+        # float32 to avoid underflow.
+        if values.dtype == torch.float64:
             marked = torch.where(values.abs() < limits.smallest_normal, rounded, marked)
-        has_mark = (values.view(integer_type) & _MARK_BITS) == _MARK
+        has_mark = (values.view(integer_type) & _MARK_MASK) == _MARK
         stays = has_mark | (rounded == values) | ~values.isfinite()
         values.copy_(torch.where(stays, values, marked))
 
@@ -103,9 +106,10 @@ class SimulatedRounding(TorchDispatchMode):
 def _limit_error_of_mean(variance: Tensor, mean: Tensor, exact_mean: Tensor) -> None:
     """Keep the error of a norm's mean to a small share of the standard deviation.
 
-    A kernel that rounds a mean far larger than that has lost the values, and its error would hide real faults.
+    If the mean is far larger than the standard deviation, rounding it destroys the normalised values. Allowing that
+    much error would hide real faults.
     """
-    largest_error = _MOST_ERROR_OF_MEAN * variance.sqrt()
+    largest_error = _MAX_ERROR_OF_MEAN * variance.sqrt()
     mean.copy_(mean.clamp(exact_mean - largest_error, exact_mean + largest_error))
 
 

@@ -1,4 +1,4 @@
-"""What the simulations share: splitting fused ops into the simple steps that a kernel takes, and drawing errors."""
+"""Helpers for simulating rounding errors: splitting fused ops into simple steps, and drawing random errors."""
 
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +23,8 @@ def formula_in_steps(op: OpOverload) -> Callable[..., Any] | None:
         return ATTENTION_IN_STEPS[str(op)]
     name = op.overloadpacket.__name__
     is_simple = name == "var_mean" or hasattr(torch.ops.prims, name)  # PyTorch's formulas end in these "primitives".
-    is_random = torch.Tag.nondeterministic_seeded in op.tags  # Its formula would draw other numbers.
+    # The formula of a random op would draw other numbers than the op itself.
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
     if is_simple or is_random or op._schema.is_mutable:
         return None
     return decomposition_table.get(op)

@@ -17,13 +17,14 @@ from .steps import float_tensors_in, formula_in_steps, generator_of_errors
 _COMPARISONS = {"gt", "ge", "lt", "le", "sign", "sgn", "signbit", "copysign", "bucketize", "searchsorted"}
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "frac", "fmod", "remainder", "floor_divide"}
 _CASTS = {"_to_copy", "convert_element_type"}
-_NOISE = 0.25  # as a share of the mean size of a tensor's values. It is large, so that some value surely crosses.
+# This is a share of a tensor's mean absolute value. It is large, so that some value surely crosses its threshold.
+_NOISE = 0.25
 
 
 class NoisyThresholds(TorchDispatchMode):
     """A context in which the values that go into a threshold get large random errors, and no other values get any.
 
-    So a function gives its usual result in it only if no threshold matters to that result.
+    A function gives its usual result in this context only if that result depends on no threshold.
     """
 
     def __init__(self, seed: int) -> None:
@@ -47,25 +48,25 @@ class NoisyThresholds(TorchDispatchMode):
             if result is not NotImplemented:
                 return result
         result = op(*args, **kwargs)
-        if _is_threshold(op, args, kwargs, result):
+        if _has_applied_threshold(op, args, kwargs, result):
             return op(*tree_map_only(Tensor, self._with_noise, args), **kwargs)
         return result
 
     def _with_noise(self, tensor: Tensor) -> Tensor:
-        if not _is_wide_float(tensor):
+        if not _is_float_of_16_bits_or_more(tensor):
             return tensor
         draws = torch.randn(tensor.shape, generator=self._generator, device="cpu").to(tensor)
         return tensor + _NOISE * draws * tensor.nan_to_num(0, 0, 0).abs().mean()
 
 
-def _is_threshold(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+def _has_applied_threshold(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
     """Return whether a call has compared, rounded or chosen among its float arguments."""
     name = op.overloadpacket.__name__
     if name in _COMPARISONS or name in _ROUNDINGS or kwargs.get("rounding_mode"):
         return True
     results = result if isinstance(result, tuple | list) else [result]
     if name in _CASTS:
-        return not _is_wide_float(result) and result.dtype != torch.bool
+        return not _is_float_of_16_bits_or_more(result) and result.dtype != torch.bool
     # An op that returns indices has made a choice, as `topk` and `argmax` do.
     return any(isinstance(tensor, Tensor) and tensor.dtype == torch.int64 for tensor in results)
 
@@ -73,9 +74,9 @@ def _is_threshold(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], r
 def _may_jump_in_place(op: OpOverload, args: Sequence[Any]) -> bool:
     """Return whether an op that writes its first argument compares or rounds."""
     name = op.overloadpacket.__name__.removesuffix("_")
-    return name in _COMPARISONS or name in _ROUNDINGS or (name == "copy" and not _is_wide_float(args[0]))
+    return name in _COMPARISONS or name in _ROUNDINGS or (name == "copy" and not _is_float_of_16_bits_or_more(args[0]))
 
 
-def _is_wide_float(tensor: Tensor) -> bool:
+def _is_float_of_16_bits_or_more(tensor: Tensor) -> bool:
     """Return whether the tensor has floats of 16 bits or more."""
     return tensor.is_floating_point() and tensor.itemsize >= 2

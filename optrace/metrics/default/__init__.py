@@ -1,38 +1,26 @@
-"""The default criterion, which needs no tolerance from the user.
+"""The default criterion, which compares a kernel's result with the expected one and needs no tolerance from the user.
 
-A result fails if rounding cannot explain its distance from the truth. Integers must be equal. Floats pass if
-each element is within its allowance, and the errors together show no fault.
+A result fails if rounding cannot explain its errors. Integers must be equal. Floats pass if each element is within its
+allowed error, and the elements together show no fault, such as all being 1% too large. An array is judged one tile (a
+cache-sized box of elements) at a time.
 
-Terms:
+These are the modules, in the order in which they act:
 
-- The *actual* result is the kernel's, and the *expected* result is the trusted one: recorded, or a reference's.
-- The *precise* result is the trusted function's from float64 inputs. It stands for the truth, where it can be had.
-- A *nudge* changes the inputs slightly. How far the precise result then moves shows how large an element's *terms* are:
-  the values that were added up to make it.
-- A *tile* is a box of elements that fits in a CPU cache. Each tile of an array is judged separately.
-- A *line* is the elements of a tile along one axis, such as a row or a column.
-- The *typical size* at an element is how large the expected values in its lines usually are.
-- An element's *allowance* is the largest error that rounding can explain there. Its *error ratio* is its error
-  divided by its allowance, so an element whose ratio is above 1 is wrong.
-- A *shared fault* shows only in many elements together. A *bias* is one, as when all are 1% too large.
+| Module          | Job                                                                                        |
+|-----------------|--------------------------------------------------------------------------------------------|
+| `criterion`     | Goes through the tiles, and gives the metrics and the reason for a failure                 |
+| `quick_pass`    | Passes most correct tiles cheaply, and never fails a tile                                  |
+| `tile_score`    | Compares each error in the remaining tiles with its allowed error, using the modules below |
+| `scale`         | Finds how large the values in each element's row and column usually are                    |
+| `tolerance`     | Has the rounding limits of each dtype, and computes each element's allowed error from them |
+| `extra_results` | Holds other results of the op, such as the reference's result from float64 inputs          |
+| `nudges`        | Changes the inputs slightly, to learn how large the values are that the op adds up         |
+| `noise`         | Estimates from the extra results how much error rounding makes in this op                  |
+| `simulation`    | Measures that error directly, from runs in which every intermediate value is rounded       |
+| `probes`        | Holds the op's results on inputs that were changed more, as by giving them random signs    |
+| `cancellation`  | Finds from those results the error of values that cancel, or cross a threshold, in the op  |
+| `widening`      | Raises the allowed errors where many elements have errors of about one size                |
+| `shared_faults` | Looks for faults that show only in many elements together, with `bias` and `last_rounding` |
 
-The modules, in the order in which they act:
-
-| Module          | Job                                                                               |
-|-----------------|-----------------------------------------------------------------------------------|
-| `criterion`     | Goes through the tiles, and gives the metrics and the reason for a failure        |
-| `quick_pass`    | Passes most correct tiles cheaply. It fails none                                  |
-| `tile_score`    | Works out the error ratios of any other tile, with the modules below              |
-| `scale`         | Finds the typical sizes                                                           |
-| `tolerance`     | Has the limits of each dtype, and turns typical sizes into allowances             |
-| `evidence`      | Holds the precise, the recorded and the nudged results                            |
-| `nudges`        | Finds the sizes of the terms, and whether the op only sums products               |
-| `noise`         | Measures from the evidence how much error rounding makes in this op               |
-| `simulation`    | Measures that directly in 16 bits, from runs in which every step is rounded       |
-| `probes`        | Holds results from inputs with other signs, shrunk inputs and larger steps        |
-| `hidden_terms`  | Finds from the probes the error of values that cancel, or jump, inside the op     |
-| `widening`      | Widens the allowances where many elements have errors of one size                 |
-| `shared_faults` | Looks for a shared fault, with `bias` and `last_rounding`                         |
-
-`optrace.metrics.escalation` decides when the precise and the nudged results are computed.
+`optrace.metrics.escalation` decides when the op is run again to get the extra results.
 """

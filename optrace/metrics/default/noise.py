@@ -1,24 +1,17 @@
-"""Measuring how much noise rounding leaves in one tile (a cache-sized box of elements) of an op's result.
+"""Estimating how much noise rounding leaves in one tile (a cache-sized box of elements) of an op's result.
 
-The *trusted* result is the expected one, or the recorded one. The *precise* result is the reference's from float64
-inputs, and stands for the truth. An *error* here is a distance from it. *Noise* is the usual size of the error of a
-correct kernel. It has three sources:
+An *error* here is a distance from the reference's result in float64, which counts as the truth. *Noise* is the usual
+size of a correct kernel's errors. The estimate has three sources:
 
 1. The rounding of the result itself.
-2. Whatever made the expected result, or the recorded one, miss the precise one.
-3. The rounding of the *terms* that were added up to make an element, which may be far larger than the element.
-   Their size is learnt from *nudged* results: precise ones from slightly changed inputs.
+2. The errors of the *trusted* results, which are the expected one and the recorded one.
+3. The rounding of the summands that were added up to make an element, which may be far larger than the element. Their
+   size is learnt from *nudged* results: float64 results from slightly changed inputs.
 
-*Simulated* results, if there are any, show all three at once: they are precise ones with every step rounded at random.
+A *simulation*, if there is one, measures the noise directly: it runs the reference with random rounding errors.
 
-An element's *allowance* is the largest error that it may have if nothing is known but the expected values. Its *room*
-is the error that it may have once the noise is known.
-The *overall error* is the mean relative error of the largest quarter of the elements. An error is *in company* if
-several other elements have errors like it, and *lone* if not. Rounding *crosses a threshold* if it moves a value inside
-the op to the other side of a comparison, as at a ReLU, so that the result jumps.
-
-An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
-dtype or a coarser one that the case allows.
+An error is *widespread* if several elements have errors of about that size, and *isolated* if not. Rounding moves many
+elements, so a widespread error is allowed to be larger.
 """
 
 import math
@@ -26,182 +19,206 @@ from functools import cached_property
 
 import numpy as np
 
-from optrace.metrics.default.bias import fit_bias
-from optrace.metrics.default.evidence import ExtraResults
-from optrace.metrics.default.nudges import distance_from_nudged, is_sum_of_products, term_sizes
-from optrace.metrics.default.scale import LONG_LINE_LENGTH, QUANTILE, size_quantile, typical_sizes
+from optrace.metrics.default.bias import least_squares_factor
+from optrace.metrics.default.extra_results import ExtraResults
+from optrace.metrics.default.nudges import distance_to_nearest_nudged_result, is_sum_of_products, summand_sizes
+from optrace.metrics.default.scale import (
+    MIN_ELEMENTS_FOR_STATISTICS,
+    UPPER_QUARTILE,
+    quantile_of_nonzero,
+    typical_sizes_by_row_and_column,
+)
 from optrace.metrics.default.simulation.noise import SimulatedNoise
-from optrace.metrics.default.tolerance import COARSE_SUM_FACTOR, accumulates_in, limits_of
-from optrace.metrics.rounding import spacing
+from optrace.metrics.default.tolerance import ERROR_FACTOR_OF_16_BIT_SUMS, is_float32_or_wider, rounding_limits
+from optrace.metrics.rounding import gap_between_values
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
-_MANY_ELEMENTS = LONG_LINE_LENGTH  # With this many elements, an array or a row shows how large its errors usually are.
-_MEANINGLESS_SHARE = 0.25  # A result that is off by this share of a value does not say what the value is.
-_TERMS_OVER_TRUSTED = 8  # Large terms explain at most this many times the error that the trusted result has.
-_ONLY_NOISE_FACTOR = 6  # Where the truth is zero, the trusted result may have little noise just by chance.
-_MOST_RECORDED_NOISE = 16  # in allowances; a recording that is further from the truth is wrong, and not noisy
-_TAIL_IN_QUARTILES = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
-_SUM_ORDER_FACTOR = 4  # Where sums are kept in the dtype itself, a worse order may make this much more noise.
-_TAIL_OF_TERMS = 12  # The largest error that rounded terms make is this many times their noise.
-_ROUNDS_TERMS_FROM = 1.2  # A result with this many times the error of one rounding has been rounded more than once.
-_MOST_LOST_IN_A_SUM = 2048  # in eps; adding 50,000 probabilities in turn loses half of this
-_LOSS_OVER_TRUSTED = 128  # A plain sum loses up to this many times as much as one with 16 partial sums.
-_LONE_ERROR_FACTOR = 6  # An element's error may be this many times the noise of its terms.
+_MAX_PLAUSIBLE_RELATIVE_ERROR = 0.25  # A result that is further off says nothing about the true value.
+_MAX_SUMMAND_NOISE_OVER_TRUSTED = 8  # Large summands explain at most this many times a trusted result's error.
+_NOISE_FACTOR_IF_TRUTH_IS_ZERO = 6  # Where the truth is zero, a trusted result may have little noise just by chance.
+_MAX_RECORDED_NOISE = 16  # A recorded value with more than this many times its allowed error is wrong, and not noisy.
+_MAX_ERROR_OVER_QUARTILE = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
+_SUM_ORDER_FACTOR = 4  # In float32 and float64, a worse order of a sum may make this many times as much noise.
+_MIN_ERROR_OF_SEVERAL_ROUNDINGS = 1.2  # as a multiple of the error of one rounding
+_MAX_BIAS_OF_SUM = 2048  # in eps; a plain loop that adds 50,000 probabilities loses half of this
+_MAX_BIAS_OVER_TRUSTED = 128  # A plain loop loses up to this many times as much as a loop with 16 partial sums.
 
-# The most overall error, as a multiple of the noise.
-_LIMIT_FOR_SUMS = 1.45  # A sum of products in 16 bits has nothing to round but its terms and its result.
+# These limit the error of one element, as a multiple of the noise of its summands.
+_MAX_WIDESPREAD_ERROR_OVER_NOISE = 12
+_MAX_ISOLATED_ERROR_OVER_NOISE = 6
+
+# These limit the mean relative error of a tile, as a multiple of its noise.
+_LIMIT_FOR_SUMS = 1.45  # A sum of products in 16 bits has nothing to round but its summands and its result.
 _LIMIT_FOR_OTHER_OPS = 2.5
-_LIMIT_IF_TERMS_ARE_UNKNOWN = 8  # This also applies in float32, where the order of a sum matters this much.
-_MEAN_ROUNDING_ERROR = 0.18  # in eps, as a share of the rounded value
+_LIMIT_IF_SUMMANDS_ARE_UNKNOWN = 8  # This also applies in float32, where the order of a sum matters this much.
+
+_MEAN_ROUNDING_ERROR = 0.18  # the mean relative error of one rounding, in eps
 _MEAN_OVER_DEVIATION = 0.8  # the mean absolute value of normal noise, in standard deviations
-_CHANCE = 3  # standard deviations by which the measured error of a few elements may exceed a limit
+_CHANCE_DEVIATIONS = 3  # The mean error of a few elements may exceed its limit by this many standard deviations.
 
 
 class TileNoise:
-    """The errors of one tile, and the noise that explains them. `evidence` has been cut to the tile.
+    """The errors of one tile, and the noise that can explain them.
 
-    `tile` has the `actual` and `expected` values. `evidence` has the precise, the recorded and the nudged results.
-    `sizes` has the absolute expected values, against which errors are measured. `least_terms` has a larger size to use
-    at each element where underflow, or a crossed threshold, is known to make more error.
+    `pair` has the whole actual and expected arrays. Its `compute_precision` is the result's dtype, or a less precise
+    dtype in which the op may be computed. All other arguments cover only the tile.
+
+    `sizes` has the absolute expected values, with zero for attention masks. Relative errors are measured against these
+    sizes, or against `min_summand_sizes` where those are larger. `allowed_errors` has the ordinary limit of each
+    element, which follows from the expected values alone.
     """
 
     def __init__(
         self,
         pair: ArrayPair,
         tile: Tile,
-        evidence: ExtraResults,
+        extra_results: ExtraResults,
         sizes: Array,
-        allowances: Array,
-        least_terms: Array | float,
+        allowed_errors: Array,
+        min_summand_sizes: Array | float,
     ) -> None:
         self._pair = pair
         self._tile = tile
-        self._evidence = evidence
-        self._allowances = allowances
+        self._extra_results = extra_results
+        self._allowed_errors = allowed_errors
         # Attention masks, NaN and Inf say nothing about noise. The tile has zeros in place of the last two.
-        is_measured = np.isfinite(evidence.precise) & ((sizes > 0) | (tile.expected == 0) & (tile.actual != 0))
-        self.precise = np.where(is_measured, evidence.precise, tile.expected)
-        self.errors = np.abs(tile.actual - self.precise)
+        is_nonzero_and_unmasked = (sizes > 0) | (tile.expected == 0) & (tile.actual != 0)
+        is_measured = np.isfinite(extra_results.float64_result) & is_nonzero_and_unmasked
+        self.float64_result = np.where(is_measured, extra_results.float64_result, tile.expected)
+        self.errors = np.abs(tile.actual - self.float64_result)
         self._is_measured = is_measured
-        self._units = np.maximum(np.maximum(sizes, least_terms), pair.precision.smallest_normal)
-        self._is_large = is_measured & (sizes >= size_quantile(sizes, QUANTILE))
-        self._terms = np.zeros(sizes.shape)
-        if evidence.nudged:
-            self._terms = term_sizes(evidence.precise, evidence.nudged) * is_measured
-        self._expected_errors = np.abs(tile.expected - self.precise)
-        self.is_expected_meaningful = self._find_meaningful(self._expected_errors, tile.expected)
-        self._trusted_noise = np.maximum(self._expected_errors * self.is_expected_meaningful, self._recorded_noise())
-        self.is_only_noise = self._is_truth_zero(tile.expected) or self._is_truth_zero(evidence.recorded)
-        if self.is_only_noise:
-            self._trusted_noise *= _ONLY_NOISE_FACTOR
-        self._term_noise = self._terms * self._noise_per_term()
+        self._error_scales = np.maximum(np.maximum(sizes, min_summand_sizes), pair.compute_precision.smallest_normal)
+        self._is_large = is_measured & (sizes >= quantile_of_nonzero(sizes, UPPER_QUARTILE))
+        self._summand_sizes = np.zeros(sizes.shape)
+        if extra_results.nudged:
+            self._summand_sizes = summand_sizes(extra_results.float64_result, extra_results.nudged) * is_measured
+        self._expected_errors = np.abs(tile.expected - self.float64_result)
+        self.is_expected_near_float64 = self._flag_plausible_errors(self._expected_errors, tile.expected)
+        self._trusted_noise = np.maximum(self._expected_errors * self.is_expected_near_float64, self._recorded_noise())
+        self.are_true_values_zero = any(map(self._is_noise_around_zero, (tile.expected, extra_results.recorded)))
+        if self.are_true_values_zero:
+            self._trusted_noise *= _NOISE_FACTOR_IF_TRUTH_IS_ZERO
+        self._summand_noise = self._summand_sizes * self._noise_per_unit_summand()
         self._simulated = None
-        if evidence.simulation:
-            self._simulated = SimulatedNoise(tile.actual, self.precise, evidence.simulation, allowances, pair.dtype.eps)
+        if extra_results.simulation:
+            self._simulated = SimulatedNoise(
+                tile.actual, self.float64_result, extra_results.simulation, allowed_errors, pair.dtype.eps
+            )
 
-    def room_in_company(self) -> Array:
-        """Return the error that each element may have if other elements have errors like it."""
-        by_trusted = _TAIL_IN_QUARTILES * self._earlier_noise
-        term_noise = self._term_noise_in_company()
-        # `typical_sizes` gives the usual size in each element's row and column.
-        by_terms = _TAIL_OF_TERMS * np.maximum(term_noise, typical_sizes(term_noise))
-        # `accumulates_in` is true of float32 and float64, in which kernels keep their running sums.
-        factor = _SUM_ORDER_FACTOR if accumulates_in(self._pair.precision) else 1
-        most_by_trusted = np.inf if self.is_only_noise else self._meaningless_errors()
-        room: Array = np.maximum(np.minimum(factor * by_trusted, most_by_trusted), factor * by_terms)
-        return room
-
-    @cached_property
-    def has_hidden_terms(self) -> bool:
-        """Whether the op is known to do more than sum products. It may then cancel values that no input shows."""
-        return bool(self._evidence.nudged) and not is_sum_of_products(self._evidence.nudged)
+    def limits_for_widespread_errors(self) -> Array:
+        """Return the error that each element may have if several elements have errors of about that size."""
+        by_trusted = _MAX_ERROR_OVER_QUARTILE * self._noise_before_last_rounding
+        summand_noise = self._widespread_summand_noise()
+        summand_noise = np.maximum(summand_noise, typical_sizes_by_row_and_column(summand_noise))
+        by_summands = _MAX_WIDESPREAD_ERROR_OVER_NOISE * summand_noise
+        factor = _SUM_ORDER_FACTOR if is_float32_or_wider(self._pair.compute_precision) else 1
+        max_by_trusted = np.inf if self.are_true_values_zero else self._max_plausible_errors()
+        limits: Array = np.maximum(np.minimum(factor * by_trusted, max_by_trusted), factor * by_summands)
+        return limits
 
     @cached_property
-    def _earlier_noise(self) -> Array:
-        """The trusted result's noise at each element or around it, without that of the last rounding."""
-        last_rounding = spacing(self._tile.expected, self._pair.dtype) / 2  # half the gap between neighbouring values
-        # An accurate element must still count as a small error, and not as zero, which `typical_sizes` leaves out.
+    def does_more_than_sum_products(self) -> bool:
+        """Whether the op is known to be more than a sum of products. Its intermediate values may then cancel."""
+        return bool(self._extra_results.nudged) and not is_sum_of_products(self._extra_results.nudged)
+
+    @cached_property
+    def _noise_before_last_rounding(self) -> Array:
+        """The noise that the trusted results had before their last rounding.
+
+        Each element gets at least the typical noise of its row and column.
+        """
+        last_rounding = gap_between_values(self._tile.expected, self._pair.dtype) / 2
+        # An accurate element gets a small error in place of zero, because typical sizes ignore zeros.
         noise = np.maximum(self._trusted_noise - last_rounding, self._trusted_noise / 1024)
-        around: Array = np.maximum(noise, typical_sizes(noise))
-        return around
+        own_or_typical: Array = np.maximum(noise, typical_sizes_by_row_and_column(noise))
+        return own_or_typical
 
-    def _term_noise_in_company(self) -> Array:
-        """Return the noise that rounded terms make. A kernel that rounds them in 16 bits shows that everywhere."""
-        if not self._has_many_narrow_elements() or not self._term_noise.any():
-            return self._term_noise
-        precision = self._pair.precision
-        rounds_its_terms = self._overall(self.errors) > _ROUNDS_TERMS_FROM * _MEAN_ROUNDING_ERROR * precision.eps
-        # `limits_of` gives the relative errors that correct arithmetic in a dtype stays within.
-        return self._terms * limits_of(precision).noise if rounds_its_terms else self._lone_term_noise()
+    def _widespread_summand_noise(self) -> Array:
+        """Return the noise from rounded summands that may explain widespread errors.
 
-    def _lone_term_noise(self) -> Array:
-        """Return the noise of the terms, limited in 16 bits wherever the trusted result shows no sign of it."""
-        if not self._has_many_narrow_elements():
-            return self._term_noise
-        limited: Array = np.minimum(self._term_noise, _TERMS_OVER_TRUSTED * self._earlier_noise)
+        A kernel may round its summands to 16 bits even if the trusted result does not. That much noise is allowed only
+        if the kernel's mean error shows more than one rounding.
+        """
+        if not self._has_many_low_precision_elements() or not self._summand_noise.any():
+            return self._summand_noise
+        precision = self._pair.compute_precision
+        error_of_several_roundings = _MIN_ERROR_OF_SEVERAL_ROUNDINGS * _MEAN_ROUNDING_ERROR * precision.eps
+        if self._mean_relative_error(self.errors) > error_of_several_roundings:
+            return self._summand_sizes * rounding_limits(precision).noise
+        return self._isolated_summand_noise()
+
+    def _isolated_summand_noise(self) -> Array:
+        """Return the noise from rounded summands. Below float32, it is limited by the trusted results' noise."""
+        if not self._has_many_low_precision_elements():
+            return self._summand_noise
+        max_noise = _MAX_SUMMAND_NOISE_OVER_TRUSTED * self._noise_before_last_rounding
+        limited: Array = np.minimum(self._summand_noise, max_noise)
         return limited
 
-    def _has_many_narrow_elements(self) -> bool:
+    def _has_many_low_precision_elements(self) -> bool:
         """Return whether the precision is below float32's, and there are enough elements to show the usual error."""
-        return not accumulates_in(self._pair.precision) and self._pair.actual.size >= _MANY_ELEMENTS
+        has_many_elements = self._pair.actual.size >= MIN_ELEMENTS_FOR_STATISTICS
+        return has_many_elements and not is_float32_or_wider(self._pair.compute_precision)
 
     def explains_bias(self, bias: float) -> bool:
-        """Return whether rounding could give all elements this relative error.
+        """Return whether rounding could cause this bias: a relative error that all elements have in common.
 
-        In 16 bits, a simulated result may show that. In float32, a worse order of a long sum loses small terms.
+        In 16 bits, only a simulation can show that. In float32, a long sum in a bad order loses its small summands.
         """
         if self._simulated:
             return self._simulated.explains_bias(bias)
-        precision = self._pair.precision
-        most = _LIMIT_IF_TERMS_ARE_UNKNOWN * self._trusted_error()
-        if bias * self._loss_in_long_sums > 0:
-            most = max(most, abs(self._loss_in_long_sums))
-        return accumulates_in(precision) and abs(bias) <= min(most, _MOST_LOST_IN_A_SUM * precision.eps)
+        precision = self._pair.compute_precision
+        max_bias = _LIMIT_IF_SUMMANDS_ARE_UNKNOWN * self._mean_trusted_error()
+        if bias * self._bias_of_plain_sum > 0:
+            max_bias = max(max_bias, abs(self._bias_of_plain_sum))
+        return is_float32_or_wider(precision) and abs(bias) <= min(max_bias, _MAX_BIAS_OF_SUM * precision.eps)
 
     @cached_property
-    def _loss_in_long_sums(self) -> float:
-        """The largest common relative error that a plain loop may have, judging by that of the trusted result."""
-        weights = self._is_measured / self._units
-        # `fit_bias(a, b)` is the factor for which `factor * a` is nearest to `b`.
-        trusted_bias = fit_bias(self.precise * weights, (self._tile.expected - self.precise) * weights)
-        most = _MOST_LOST_IN_A_SUM * self._pair.precision.eps
-        return float(np.clip(_LOSS_OVER_TRUSTED * trusted_bias, -most, most))
+    def _bias_of_plain_sum(self) -> float:
+        """The largest bias that summing in a plain loop may cause, estimated from the bias of the expected result."""
+        weights = self._is_measured / self._error_scales
+        signed_errors = self._tile.expected - self.float64_result
+        trusted_bias = least_squares_factor(self.float64_result * weights, signed_errors * weights)
+        max_bias = _MAX_BIAS_OF_SUM * self._pair.compute_precision.eps
+        return float(np.clip(_MAX_BIAS_OVER_TRUSTED * trusted_bias, -max_bias, max_bias))
 
-    def _meaningless_errors(self) -> Array:
-        """Return the error at which each element would no longer say what its value is."""
-        errors: Array = self._allowances * (_MEANINGLESS_SHARE / limits_of(self._pair.precision).value_rtol)
+    def _max_plausible_errors(self) -> Array:
+        """Return, for each element, the error beyond which a result says nothing about the true value."""
+        allowed_relative_error = rounding_limits(self._pair.compute_precision).value_rtol
+        errors: Array = self._allowed_errors * (_MAX_PLAUSIBLE_RELATIVE_ERROR / allowed_relative_error)
         return errors
 
-    def lone_error_ratios(self) -> Array:
-        """Return each element's error, divided by what it may have even if all the other elements are exact."""
-        share = 1.0 if self.is_expected_meaningful.any() else _MEANINGLESS_SHARE
-        by_terms = _LONE_ERROR_FACTOR * self._lone_term_noise()
-        room = np.maximum(self._allowances, by_terms) + share * self._expected_errors
+    def isolated_error_ratios(self) -> Array:
+        """Return each element's error, divided by the error that it may have even if all other elements are exact."""
+        share_of_expected_error = 1.0 if self.is_expected_near_float64.any() else _MAX_PLAUSIBLE_RELATIVE_ERROR
+        by_summands = _MAX_ISOLATED_ERROR_OVER_NOISE * self._isolated_summand_noise()
+        limits = np.maximum(self._allowed_errors, by_summands) + share_of_expected_error * self._expected_errors
         if self._simulated:
-            room = np.maximum(room, self._simulated.room())
-        ratios: Array = self.errors / room
-        if self._evidence.nudged and self._expected_errors.any():
-            # An element also passes if it is within its allowance of a nudged result.
-            return np.fmin(ratios, distance_from_nudged(self._tile.actual, self._evidence.nudged) / self._allowances)
+            limits = np.maximum(limits, self._simulated.explainable_errors())
+        ratios: Array = self.errors / limits
+        if self._extra_results.nudged and self._expected_errors.any():
+            # An element also passes if it is within its allowed error of a nudged result.
+            distances = distance_to_nearest_nudged_result(self._tile.actual, self._extra_results.nudged)
+            return np.fmin(ratios, distances / self._allowed_errors)
         return ratios
 
-    def is_explained_by_terms(self) -> bool:
-        """Return whether the rounding of its terms, or the trusted result's error, covers every element's error."""
-        room = self._allowances / 2 + self._expected_errors + _LONE_ERROR_FACTOR * self._term_noise
-        return bool((self.errors <= room).all())
+    def is_explained_by_summands(self) -> bool:
+        """Return whether the rounding of summands and the expected result's own error cover every element's error."""
+        limits = self._allowed_errors / 2 + self._expected_errors + _MAX_ISOLATED_ERROR_OVER_NOISE * self._summand_noise
+        return bool((self.errors <= limits).all())
 
-    def fits_a_wrong_scale(self) -> bool:
-        """Return whether simulated results show that the errors come from a wrong factor inside the op."""
-        return self._simulated is not None and self._simulated.fits_a_wrong_scale()
+    def shows_wrong_inner_scale(self) -> bool:
+        """Return whether a simulation shows that the errors come from a wrong factor inside the op."""
+        return self._simulated is not None and self._simulated.shows_wrong_inner_scale()
 
-    def times_trusted_error(self) -> float:
-        """Return the tile's overall error, as a multiple of the trusted result's or else of one rounding."""
-        return self._overall(self.errors) / self._trusted_error()
+    def ratio_to_trusted_error(self) -> float:
+        """Return the kernel's mean relative error, as a multiple of `_mean_trusted_error`."""
+        return self._mean_relative_error(self.errors) / self._mean_trusted_error()
 
     def is_too_noisy(self, has_jumps: bool) -> bool:
-        """Return whether the tile's overall error is more than a correct kernel has.
+        """Return whether the tile's mean error is larger than a correct kernel's.
 
         `has_jumps` says that small changes of the inputs make the result jump, or move very steeply.
         """
@@ -210,96 +227,105 @@ class TileNoise:
                 return False
             if simulated.is_far_noisier(self._trusted_errors(), has_jumps):
                 return True
-        return self._times_estimated_error() > 1
+        return self._error_over_limit() > 1
 
-    def _times_estimated_error(self) -> float:
-        """Return the tile's overall error, as a multiple of the most that the terms and the trusted result explain."""
-        shares = self.errors[self._is_large] / self._units[self._is_large]
-        if not shares.any():
+    def _error_over_limit(self) -> float:
+        """Return the kernel's mean relative error, divided by the most that the estimated noise can explain."""
+        relative_errors = self.errors[self._is_large] / self._error_scales[self._is_large]
+        if not relative_errors.any():
             return 0.0
-        noise = math.hypot(self._trusted_error(), _MEAN_OVER_DEVIATION * self._overall(self._term_noise))
-        if accumulates_in(self._pair.precision):
-            by_long_sums = abs(self._loss_in_long_sums) / _LIMIT_IF_TERMS_ARE_UNKNOWN
-            noise = max(noise, by_long_sums, limits_of(self._pair.precision).noise)
-        effective_count = float(shares.sum() ** 2 / np.square(shares).sum())  # few, if few errors are large
-        return self._overall(self.errors) / (noise * self._overall_limit() * (1 + _CHANCE / math.sqrt(effective_count)))
+        by_summands = _MEAN_OVER_DEVIATION * self._mean_relative_error(self._summand_noise)
+        noise = math.hypot(self._mean_trusted_error(), by_summands)
+        if is_float32_or_wider(self._pair.compute_precision):
+            by_long_sums = abs(self._bias_of_plain_sum) / _LIMIT_IF_SUMMANDS_ARE_UNKNOWN
+            noise = max(noise, by_long_sums, rounding_limits(self._pair.compute_precision).noise)
+        # If a few large errors dominate the mean, then only those count as samples.
+        effective_count = float(relative_errors.sum() ** 2 / np.square(relative_errors).sum())
+        limit = noise * self._max_error_over_noise() * (1 + _CHANCE_DEVIATIONS / math.sqrt(effective_count))
+        return self._mean_relative_error(self.errors) / limit
 
-    def _overall_limit(self) -> float:
-        """Return the largest overall error of a correct kernel, as a multiple of the noise."""
-        if self._pair.may_sum_coarsely:  # The case allows running sums in 16 bits.
-            return _LIMIT_FOR_OTHER_OPS * COARSE_SUM_FACTOR
-        if accumulates_in(self._pair.precision) or not self._evidence.nudged:
-            return _LIMIT_IF_TERMS_ARE_UNKNOWN
-        return _LIMIT_FOR_OTHER_OPS if self.has_hidden_terms else _LIMIT_FOR_SUMS
+    def _max_error_over_noise(self) -> float:
+        """Return the largest mean relative error of a correct kernel, as a multiple of the noise."""
+        if self._pair.may_sum_in_16_bits:
+            return _LIMIT_FOR_OTHER_OPS * ERROR_FACTOR_OF_16_BIT_SUMS
+        if is_float32_or_wider(self._pair.compute_precision) or not self._extra_results.nudged:
+            return _LIMIT_IF_SUMMANDS_ARE_UNKNOWN
+        return _LIMIT_FOR_OTHER_OPS if self.does_more_than_sum_products else _LIMIT_FOR_SUMS
 
-    def _trusted_error(self) -> float:
-        """Return the overall error of the trusted result, or that of rounding the truth once if that is larger."""
-        return max(self._overall(self._trusted_errors()), _MEAN_ROUNDING_ERROR * self._pair.precision.eps)
+    def _mean_trusted_error(self) -> float:
+        """Return the mean relative error of the trusted results, or that of one rounding if that is larger."""
+        one_rounding = _MEAN_ROUNDING_ERROR * self._pair.compute_precision.eps
+        return max(self._mean_relative_error(self._trusted_errors()), one_rounding)
 
     def _trusted_errors(self) -> Array:
-        """Return the trusted result's noise at each element, or any larger error of it that the kernel has too."""
+        """Return the trusted results' noise, raised where both the kernel and the expected result have more error."""
         errors: Array = np.maximum(self._trusted_noise, np.minimum(self._expected_errors, self.errors))
         return errors
 
-    def _overall(self, errors: Array) -> float:
-        """Return the mean relative error of the large elements. Small ones may be what cancellation has left."""
-        shares = errors[self._is_large] / self._units[self._is_large]
-        return float(shares.mean()) if shares.size else 0.0
+    def _mean_relative_error(self, errors: Array) -> float:
+        """Return the mean relative error of the largest quarter of the elements.
 
-    def _is_truth_zero(self, result: Array | None) -> bool:
-        """Return whether a result is nothing but noise, because the true values are zero."""
+        Smaller elements are left out, because cancellation may give them large relative errors.
+        """
+        relative_errors = errors[self._is_large] / self._error_scales[self._is_large]
+        return float(relative_errors.mean()) if relative_errors.size else 0.0
+
+    def _is_noise_around_zero(self, result: Array | None) -> bool:
+        """Return whether the true values are zero, so that `result` is nothing but noise."""
         if result is None or not self._is_measured.any():
             return False
-        return bool(np.abs(self.precise * self._is_measured).max() < self._pair.precision.eps * np.abs(result).max())
+        largest_true_size = np.abs(self.float64_result * self._is_measured).max()
+        return bool(largest_true_size < self._pair.compute_precision.eps * np.abs(result).max())
 
-    def _find_meaningful(self, errors: Array, result: Array) -> Array:
-        """Flag the errors of a result that may come from rounding.
+    def _flag_plausible_errors(self, errors: Array, result: Array) -> Array:
+        """Flag the errors of a result that are small enough to come from rounding. If most are not, flag none.
 
-        A function can also differ from its float64 run because it draws random numbers, reads bits, or takes a
-        constant from its dtype. Such errors are about as large as the values.
+        A function can also differ from its float64 run because it draws random numbers, reads bits, or takes a constant
+        from its dtype. Such errors are about as large as the values.
         """
-        if self._is_truth_zero(result):
+        if self._is_noise_around_zero(result):
             return np.ones(errors.shape, bool)
-        limits = limits_of(self._pair.precision)
-        is_meaningful: Array = errors <= np.maximum(self._meaningless_errors(), limits.typical_rtol * self._terms)
-        is_mostly_meaningful = 2 * np.count_nonzero(~is_meaningful) <= np.count_nonzero(errors)
-        return is_meaningful if is_mostly_meaningful else np.zeros_like(is_meaningful)
+        # `typical_rtol` is the error that rounding may make in a sum, as a share of the size of its summands.
+        allowed_by_summands = rounding_limits(self._pair.compute_precision).typical_rtol * self._summand_sizes
+        is_plausible: Array = errors <= np.maximum(self._max_plausible_errors(), allowed_by_summands)
+        is_mostly_plausible = 2 * np.count_nonzero(~is_plausible) <= np.count_nonzero(errors)
+        return is_plausible if is_mostly_plausible else np.zeros_like(is_plausible)
 
     def _recorded_noise(self) -> Array:
         """Return the noise that the recorded result shows.
 
         An error that the kernel shares with the recording is left out, since both may have the same fault.
         """
-        recorded = self._evidence.recorded
+        recorded = self._extra_results.recorded
         if recorded is None:
             return np.zeros(())
-        distances = np.minimum(np.abs(recorded - self.precise), np.abs(recorded - self._tile.actual))
+        distances = np.minimum(np.abs(recorded - self.float64_result), np.abs(recorded - self._tile.actual))
         errors = np.where(np.isfinite(distances) & self._is_measured, distances, 0.0)
-        if self._is_truth_zero(recorded):
+        if self._is_noise_around_zero(recorded):
             return errors
-        term_allowances = limits_of(self._pair.precision).typical_rtol * self._terms
-        noise: Array = errors * (errors <= _MOST_RECORDED_NOISE * np.maximum(self._allowances, term_allowances))
+        allowed_by_summands = rounding_limits(self._pair.compute_precision).typical_rtol * self._summand_sizes
+        noise: Array = errors * (errors <= _MAX_RECORDED_NOISE * np.maximum(self._allowed_errors, allowed_by_summands))
         return noise
 
-    def _noise_per_term(self) -> float:
-        """Return the noise that terms of size 1 explain. Large terms excuse nothing if the trusted result is exact.
+    def _noise_per_unit_summand(self) -> float:
+        """Return the noise that summands of size 1 explain. It is zero if the trusted results are exact.
 
-        A result that was computed in a far wider dtype does not count as exact, since it shows no rounding at all.
+        An expected result in a far wider dtype is an exception. It is always exact, and so cannot show whether the op
+        needs to round.
         """
         pair = self._pair
-        float32 = DTYPES["float32"]
-        in_accumulator = limits_of(pair.precision if accumulates_in(pair.precision) else float32).noise
-        if pair.actual.size < _MANY_ELEMENTS:
-            least = in_accumulator  # So few trusted values may all be nearly exact by luck.
-        elif self._trusted_noise.any() or pair.is_expected_precise:  # "Precise" here means of a far wider dtype.
-            least = in_accumulator / 16
+        accumulator = pair.compute_precision if is_float32_or_wider(pair.compute_precision) else DTYPES["float32"]
+        accumulator_noise = rounding_limits(accumulator).noise
+        if pair.actual.size < MIN_ELEMENTS_FOR_STATISTICS:
+            min_noise = accumulator_noise  # With so few elements, the trusted results may be nearly exact by luck.
+        elif self._trusted_noise.any() or pair.has_far_wider_expected_dtype:
+            min_noise = accumulator_noise / 16
         else:
             return 0.0
-        # `input_dtype` is the most precise dtype among the op's float inputs.
-        if pair.input_dtype.eps > pair.precision.eps and pair.input_dtype.size == 2:
-            return limits_of(pair.input_dtype).noise
-        # Each element counts by its error over its allowance, so that the largest values do not decide alone.
-        terms = float(np.linalg.norm((self._terms / self._allowances).ravel()))
-        trusted_error = float(np.linalg.norm((self._trusted_noise / self._allowances).ravel()))
-        as_trusted = _TERMS_OVER_TRUSTED * trusted_error / terms if terms else 0.0
-        return min(max(as_trusted, least), limits_of(pair.precision).noise)
+        if pair.widest_input_dtype.eps > pair.compute_precision.eps and pair.widest_input_dtype.size == 2:
+            return rounding_limits(pair.widest_input_dtype).noise
+        # Each element is divided by its allowed error, so that the largest values do not decide alone.
+        summand_norm = float(np.linalg.norm((self._summand_sizes / self._allowed_errors).ravel()))
+        trusted_error = float(np.linalg.norm((self._trusted_noise / self._allowed_errors).ravel()))
+        noise_by_trusted = _MAX_SUMMAND_NOISE_OVER_TRUSTED * trusted_error / summand_norm if summand_norm else 0.0
+        return min(max(noise_by_trusted, min_noise), rounding_limits(pair.compute_precision).noise)

@@ -1,8 +1,8 @@
-"""Learning how an op responds to its inputs, by running it in double precision on inputs that were changed a little.
+"""Learning how an op responds to its inputs, by running it in float64 on inputs that were changed.
 
-A *nudge* multiplies each float input element by a random factor, mostly near 1. The *precise* result is the one from
-float64 inputs, and a *nudged* result is the precise result of nudged inputs. Each nudge has an opposite, which changes
-every element by the same amount in the other direction.
+A *nudge* is one such change. The usual kind multiplies each float input element by a random factor near 1, and has an
+opposite that changes every element by the same amount in the other direction. A *nudged* result is the op's result on
+the changed inputs.
 """
 
 import math
@@ -15,22 +15,27 @@ import numpy as np
 from optrace.model.elements import Array
 
 _SEEDS = (0, 1)
-_SMALL_STEP = 2.0**-17  # 64 eps of float32, so that a reference that works in float32 inside still feels it
+_SMALL_STEP = 2.0**-17  # This is 64 eps of float32, so it also changes a reference that works in float32 inside.
 _LARGE_STEP = 2.0**-2
 _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax or a tanh.
-_LARGEST_CURVATURE = 0.01  # Slopes that differ by this share count as equal: float32 inside a reference blurs them.
+# Slopes that differ by less than this share count as equal, since float32 inside a reference makes them inexact.
+_MAX_SLOPE_DIFFERENCE = 0.01
 
 
 class InputNudge(NamedTuple):
-    """A random change of a call's float inputs, drawn from `seed`. Negating `step` gives the opposite change.
+    """A random change to one run of an op, drawn from `seed`. Negating `step` gives the opposite change.
 
-    The kind "scale" multiplies each element by `1 + step * z`, where `z` has variance 1. The kind "signs" gives each
-    element a random sign. The kind "shrink" does so too, and also scales an input down if its values are large.
-    The kind "common factor" multiplies every element by `1 + step`.
+    These kinds change the float inputs:
 
-    Two kinds leave the inputs alone. "rounding" asks for errors in the function's intermediate values, as a correct
-    kernel has in the dtype whose eps is `step`. "thresholds" asks for large errors in only those values that the
-    function compares or rounds.
+    - "scale" multiplies each element by `1 + step * z`, where `z` is random with variance 1.
+    - "signs" gives each element a random sign.
+    - "shrink" gives each element a random sign, and also scales an input down if its values are large.
+    - "common factor" multiplies every element by `1 + step`.
+
+    These kinds leave the inputs alone, and ask the op's framework to simulate errors inside the op:
+
+    - "rounding" asks for the rounding errors that intermediate values have in the dtype whose eps is `step`.
+    - "thresholds" asks for large errors in only those values that the op compares or rounds.
     """
 
     seed: int
@@ -67,24 +72,28 @@ LARGE_NUDGES = (InputNudge(_SEEDS[0], _LARGE_STEP), InputNudge(_SEEDS[0], -_LARG
 NudgedResults: TypeAlias = Mapping[InputNudge, Array]
 
 
-def term_sizes(precise: Array, nudged: NudgedResults) -> Array:
-    """Return how far each element moves for a relative change of the inputs, given the results of `SMALL_NUDGES`.
+def summand_sizes(float64_result: Array, nudged: NudgedResults) -> Array:
+    """Return how large the values are that were added up to make each element, given the results of `SMALL_NUDGES`.
 
-    For a sum, that is about the root sum of squares of its terms, however much they cancel. An element gets zero if
-    opposite nudges do not move it in opposite directions, as at a tie or a threshold, or if it is random.
+    It is measured as the element's slope for a relative change of the inputs. For a sum, that is about the root of the
+    sum of the squared summands, however much they cancel. An element gets zero if opposite nudges do not move it in
+    opposite directions, as at a tie or a threshold, or if it is random.
     """
-    slopes = np.zeros((len(_SEEDS), *precise.shape))
-    bends = np.zeros_like(slopes)
+    slopes = np.zeros((len(_SEEDS), *float64_result.shape))
+    second_differences = np.zeros_like(slopes)
     for seed in _SEEDS:
         up, down = nudged[InputNudge(seed, _SMALL_STEP)], nudged[InputNudge(seed, -_SMALL_STEP)]
         slopes[seed] = np.abs(up - down)
-        bends[seed] = np.abs(up + down - 2 * precise)
-    slope, bend = np.hypot.reduce(slopes), np.hypot.reduce(bends)
-    return np.where(bend < slope / 16, slope / (2 * _SMALL_STEP * len(_SEEDS) ** 0.5), 0.0)
+        second_differences[seed] = np.abs(up + down - 2 * float64_result)
+    slope, second_difference = np.hypot.reduce(slopes), np.hypot.reduce(second_differences)
+    return np.where(second_difference < slope / 16, slope / (2 * _SMALL_STEP * len(_SEEDS) ** 0.5), 0.0)
 
 
-def distance_from_nudged(values: Array, nudged: NudgedResults) -> Array:
-    """Return how far each value is from the nearest result of a small nudge, which may round the other way."""
+def distance_to_nearest_nudged_result(values: Array, nudged: NudgedResults) -> Array:
+    """Return how far each value is from the nearest result of a small nudge.
+
+    A value that lies on a rounding boundary is rounded the other way in some of those results.
+    """
     distances: Array = np.fmin.reduce([np.abs(values - nudged[nudge]) for nudge in SMALL_NUDGES])
     return distances
 
@@ -97,10 +106,12 @@ def is_sum_of_products(nudged: NudgedResults) -> bool:
     if not all(nudge in nudged for nudge in LARGE_NUDGES):
         return False
     with np.errstate(all="ignore"):
-        near, far = (_slope(nudged, step) for step in (_SMALL_STEP, _LARGE_STEP))
-        return bool(np.abs(far - near).sum() < _LARGEST_CURVATURE * np.abs(near).sum())
+        small_step_slope, large_step_slope = (_slope(nudged, step) for step in (_SMALL_STEP, _LARGE_STEP))
+        difference = np.abs(large_step_slope - small_step_slope).sum()
+        return bool(difference < _MAX_SLOPE_DIFFERENCE * np.abs(small_step_slope).sum())
 
 
 def _slope(nudged: NudgedResults, step: float) -> Array:
+    """Return the change of the result between a nudge by `step` and its opposite, divided by the change of `step`."""
     slope: Array = (nudged[InputNudge(_SEEDS[0], step)] - nudged[InputNudge(_SEEDS[0], -step)]) / (2 * step)
     return slope

@@ -1,10 +1,11 @@
 """Probes: further runs of an op on changed inputs, which show the values that cancel inside it.
 
-An `InputNudge` is one random change of the inputs, and has an opposite. An element may be small because its inputs are
-small. Or it may be small because larger values cancelled, as in a saturated softmax, and then it has their rounding
-error. In the second case it grows when the inputs get other signs or shrink, and in the first it does not.
+An element may be small because its inputs are small. Or it may be small because larger values cancelled, as in a
+saturated softmax, and then it has their rounding error. Only in the second case does it grow when the inputs get random
+signs or are scaled down.
 
-The probed function is the reference in float64. If there is none, it is the kernel itself.
+The probed function is the reference implementation in float64 or, if there is no reference, the kernel itself. A
+*nudge* (`InputNudge`) describes how the inputs of one run are changed.
 """
 
 import math
@@ -14,77 +15,79 @@ from typing import Self
 import numpy as np
 
 from optrace.metrics.default.nudges import InputNudge, NudgedResults
-from optrace.metrics.tiles import Window
+from optrace.metrics.tiles import TileSlices
 from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
-# A nudge has a seed, a relative step, and a kind. The default kind scales each element by a random factor near 1.
-UNCHANGED = InputNudge(0, 0.0)
-_OTHER_SIGNS = (InputNudge(0, 1, "signs"), InputNudge(0, -1, "signs"))
-_SHRUNK = (InputNudge(0, 1, "shrink"), InputNudge(0, -1, "shrink"))
+# A nudge of the default kind multiplies each element by a random factor that is about `step` away from 1.
+# Negating `step` gives the opposite change.
+UNCHANGED_INPUTS = InputNudge(seed=0, step=0.0)
+_RANDOM_SIGNS = (InputNudge(seed=0, step=1, kind="signs"), InputNudge(seed=0, step=-1, kind="signs"))
+_SHRUNK = (InputNudge(seed=0, step=1, kind="shrink"), InputNudge(seed=0, step=-1, kind="shrink"))
 _SEEDS = (0, 1)
-_RANDOM_SIGNS_FROM = 1 / 4  # Half of all random signs differ between two runs.
+_MIN_SHARE_OF_CHANGED_SIGNS = 1 / 4  # If signs are random, half of them differ between two runs.
 
 
-def probe_nudges(precision: DType) -> tuple[InputNudge, ...]:
+def probe_nudges(compute_precision: DType) -> tuple[InputNudge, ...]:
     """Return the changes of the inputs with which an op of this precision is probed."""
-    step = _step_for(precision)
+    step = _step_for(compute_precision)
     steps = (InputNudge(seed, signed_step) for seed in _SEEDS for signed_step in (step, -step))
-    return (UNCHANGED, *steps, *_OTHER_SIGNS, *_SHRUNK)
+    return (UNCHANGED_INPUTS, *steps, *_RANDOM_SIGNS, *_SHRUNK)
 
 
-def _step_for(precision: DType) -> float:
-    """Return a relative step that is far larger than rounding, while its square is as small as rounding."""
-    return math.sqrt(precision.eps) / 2
+def _step_for(compute_precision: DType) -> float:
+    """Return a relative step that is far larger than a rounding error, while its square is about as small as one."""
+    return math.sqrt(compute_precision.eps) / 2
 
 
 @dataclass(frozen=True)
 class ProbeOutputs:
-    """One output of the probed function, for each of `probe_nudges(precision)`."""
+    """One output of the probed function, for each of `probe_nudges(compute_precision)`."""
 
     results: NudgedResults  # the output for each nudge
-    precision: DType
+    compute_precision: DType
 
-    def read(self, window: Window, as_type: type[np.inexact]) -> Self:
-        """Return the part of each result that the slices in `window` select, with zeros in place of NaN and Inf."""
-        parts = {nudge: np.atleast_1d(values)[window].astype(as_type) for nudge, values in self.results.items()}
+    def read(self, slices: TileSlices, as_type: type[np.inexact]) -> Self:
+        """Return the part of each result that `slices` selects, with zeros in place of NaN and Inf."""
+        parts = {nudge: np.atleast_1d(values)[slices].astype(as_type) for nudge, values in self.results.items()}
         finite_parts = {nudge: np.where(np.isfinite(part), part, 0) for nudge, part in parts.items()}
-        return type(self)(finite_parts, self.precision)
+        return type(self)(finite_parts, self.compute_precision)
 
     @property
     def step(self) -> float:
-        """The relative size of the two opposite changes of the inputs from which slopes and bends are measured."""
-        return _step_for(self.precision)
+        """The relative size of the two opposite changes of the inputs that give slopes and second differences."""
+        return _step_for(self.compute_precision)
 
     def slopes(self) -> Array:
         """Return how far each element moves for a relative change of the inputs."""
-        return _root_mean_square([up - down for up, down in self._opposite_steps()]) / (2 * self.step)
+        return _root_mean_square([up - down for up, down in self._results_of_opposite_steps()]) / (2 * self.step)
 
-    def bends(self) -> Array:
-        """Return how far each element is from moving in a straight line. That shows noise, and crossed thresholds."""
-        unchanged = self.results[UNCHANGED]
-        bends: Array = np.maximum.reduce([np.abs(up + down - 2 * unchanged) for up, down in self._opposite_steps()])
-        return bends
+    def second_differences(self) -> Array:
+        """Return `|f(x + h) + f(x - h) - 2 f(x)|` for each element. Noise and crossed thresholds make it large."""
+        unchanged = self.results[UNCHANGED_INPUTS]
+        for_each_seed = [np.abs(up + down - 2 * unchanged) for up, down in self._results_of_opposite_steps()]
+        largest: Array = np.maximum.reduce(for_each_seed)
+        return largest
 
-    def changes_wholly(self) -> bool:
-        """Return whether the result becomes another one when the inputs change a little, as pure noise does."""
-        unchanged = self.results[UNCHANGED]
+    def changes_completely(self) -> bool:
+        """Return whether a small change of the inputs gives an unrelated result, as it does for pure noise."""
+        unchanged = self.results[UNCHANGED_INPUTS]
         if unchanged.any():
-            return bool(np.linalg.norm(self.bends()) > np.linalg.norm(unchanged))
-        # Noise that is too small for the dtype becomes zeros with random signs. Zeros that were filled in keep theirs.
-        up, down = self._opposite_steps()[0]
+            return bool(np.linalg.norm(self.second_differences()) > np.linalg.norm(unchanged))
+        # Noise that is too small for the dtype becomes zeros with random signs. A constant zero keeps its sign.
+        up, down = self._results_of_opposite_steps()[0]
         has_other_sign = np.signbit(up.real) != np.signbit(down.real)
-        return bool(has_other_sign.mean() > _RANDOM_SIGNS_FROM)
+        return bool(has_other_sign.mean() > _MIN_SHARE_OF_CHANGED_SIGNS)
 
-    def sizes_with_other_signs(self) -> Array:
+    def sizes_with_random_signs(self) -> Array:
         """Return how large each element is when the inputs' elements get random signs."""
-        return _root_mean_square([self.results[nudge] for nudge in _OTHER_SIGNS])
+        return _root_mean_square([self.results[nudge] for nudge in _RANDOM_SIGNS])
 
     def sizes_with_shrunk_inputs(self) -> Array:
         """Return how large each element is when the inputs get random signs, and large ones are scaled down."""
         return _root_mean_square([self.results[nudge] for nudge in _SHRUNK])
 
-    def _opposite_steps(self) -> list[tuple[Array, Array]]:
+    def _results_of_opposite_steps(self) -> list[tuple[Array, Array]]:
         """Return pairs of results: one for a small change of the inputs, and one for the opposite change."""
         return [
             (self.results[InputNudge(seed, self.step)], self.results[InputNudge(seed, -self.step)]) for seed in _SEEDS

@@ -1,7 +1,7 @@
 """The typical size at each element of a tile: how large the values around it usually are.
 
-A sum that cancels to nearly zero still has the rounding error of its terms. The terms are unknown, but the other
-results in its row and column were made from terms like them.
+A sum that cancels to nearly zero still has the rounding error of its summands. The summands are unknown, but the other
+results in its row and column were made from summands like them.
 
 A *tile* is a cache-sized box of elements, and a *line* is its elements along one axis, such as a row or a column. The
 *size* of a value is its absolute value. A *mask* is a huge value that was filled in and not computed, as attention does
@@ -17,16 +17,18 @@ from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
 MASK_MAGNITUDE = 2.0**13  # just under 1e4, the smallest value in common use as an attention mask
-QUANTILE = 0.75  # this quantile is about one standard deviation of normal values, and ignores a quarter of outliers
-LONG_LINE_LENGTH = 8  # a line of this many elements is long enough to show how large its values are
+# For normally distributed values, this quantile of the sizes is about one standard deviation. It ignores outliers.
+UPPER_QUARTILE = 0.75
+MIN_ELEMENTS_FOR_STATISTICS = 8  # This many elements are enough to show how large their values usually are.
 
-# The quantile of a line is raised to allow for chance, so that only one line in this many still looks too small.
+# The values of a line may be small by chance. So its upper quartile is raised, until only one line in this many is
+# still underestimated.
 _CHANCE_ODDS = 1e6
 _COUNTED_PER_LINE = 48  # how many elements of each line `is_typical_size_at_least` looks at; must fit in a uint8
 _SAMPLE_SIZE = 1024
 
 
-def unmasked_sizes(values: Array, dtype: DType, out: Array | None = None) -> Array:
+def sizes_ignoring_masks(values: Array, dtype: DType, out: Array | None = None) -> Array:
     """Return the absolute values, with zero for each mask. If there are only masks, all are kept."""
     sizes: Array = np.abs(values, out=out)
     if not sizes.max() < MASK_MAGNITUDE:
@@ -38,7 +40,11 @@ def unmasked_sizes(values: Array, dtype: DType, out: Array | None = None) -> Arr
 
 
 def _find_masks(values: Array, sizes: Array) -> Array:
-    """Flag the huge negative values that no positive value comes near, and the largest size if it often repeats."""
+    """Flag the values that seem to be masks.
+
+    These are huge negative values that are far larger than every positive value, and values of the largest size if that
+    size occurs often.
+    """
     is_mask: Array = values.real < -max(MASK_MAGNITUDE, 16 * float(values.real.max()))
     is_largest = sizes == sizes.max()
     if np.count_nonzero(is_largest) > max(1, sizes.size // 64):
@@ -46,13 +52,13 @@ def _find_masks(values: Array, sizes: Array) -> Array:
     return is_mask
 
 
-def size_quantile(sizes: Array, share: float) -> float:
-    """Return the size that this share of the sizes is below, judging by a sample. Zeros are left out."""
+def quantile_of_nonzero(sizes: Array, share: float) -> float:
+    """Return the size that this share of the nonzero sizes is below, judging by a sample."""
     sample = np.sort(spread_sample(sizes[sizes > 0]))
     return float(sample[int(share * (sample.size - 1))]) if sample.size else 0.0
 
 
-def typical_sizes(sizes: Array) -> Array:
+def typical_sizes_by_row_and_column(sizes: Array) -> Array:
     """Return the typical size at each element: that of the whole tile, times a factor for each line through it.
 
     The result broadcasts to the shape of `sizes`.
@@ -69,32 +75,35 @@ def typical_sizes(sizes: Array) -> Array:
 def _starting_sizes(sizes: Array) -> Array:
     """Return the typical size before any line is looked at: one for the tile, or one for each of its small matrices."""
     lengths = [length for length in sizes.shape if length > 1]
-    is_batch_of_small_matrices = len(lengths) > 2 and max(lengths[-2:]) < 2 * LONG_LINE_LENGTH
+    is_batch_of_small_matrices = len(lengths) > 2 and max(lengths[-2:]) < 2 * MIN_ELEMENTS_FOR_STATISTICS
     if is_batch_of_small_matrices:
-        # Their rows are too short to say much, so each whole matrix is read as one line.
+        # Their rows are too short to show a typical size, so each whole matrix is read as one line.
         matrices = sizes.reshape(-1, lengths[-2] * lengths[-1])
-        return np.broadcast_to(typical_sizes(matrices), matrices.shape).reshape(sizes.shape)
+        return np.broadcast_to(typical_sizes_by_row_and_column(matrices), matrices.shape).reshape(sizes.shape)
     quantile, _ = _nonzero_quantiles(np.sort(sizes, axis=None))
     return quantile.reshape((1,) * sizes.ndim)
 
 
 @lru_cache(maxsize=256)
 def _line_axes(shape: tuple[int, ...]) -> list[int]:
-    """Return the axes whose lines get a factor: the last two, and any other long one. Short ones come last."""
+    """Return the axes whose lines get a factor: the last two, and any other long axis. Short axes are listed last."""
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     if len(axes) < 2:
-        return []  # the only line is the whole tile
-    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= LONG_LINE_LENGTH]
-    return sorted(chosen, key=lambda axis: shape[axis] < LONG_LINE_LENGTH)
+        return []  # The only line is the whole tile.
+    chosen = axes[:2] + [axis for axis in axes[2:] if shape[axis] >= MIN_ELEMENTS_FOR_STATISTICS]
+    return sorted(chosen, key=lambda axis: shape[axis] < MIN_ELEMENTS_FOR_STATISTICS)
 
 
 def _line_factors(relative_sizes: Array, axis: int) -> Array:
-    """Return how much larger each line along `axis` is than the typical size so far, which is 1 in `relative_sizes`."""
+    """Return how many times larger each line along `axis` is than the typical size found so far.
+
+    `relative_sizes` has the sizes divided by that typical size.
+    """
     lines = np.array(relative_sizes.swapaxes(axis, -1), order="C")
     lines.sort()
     quantiles, ranks = _nonzero_quantiles(lines)
-    # A line of few values may be small by chance, so its factor is raised. It may rise to 1. The further the line is
-    # above 1 already, the further it may rise, but never past the line's largest value.
+    # A line of few values may be small by chance, so its factor is raised. A factor below 1 rises to 1 at most. A
+    # factor above 1 rises at most to its own square, and never past the line's largest value.
     raised = quantiles * _CHANCE_ODDS ** (1 / ranks)
     line_maxima = lines[..., -1:]
     ceilings = np.maximum(np.minimum(quantiles * quantiles, line_maxima), 1)
@@ -103,46 +112,46 @@ def _line_factors(relative_sizes: Array, axis: int) -> Array:
 
 
 def _nonzero_quantiles(sorted_lines: Array) -> tuple[Array, Array]:
-    """Return the quantile of the nonzero values along the last axis, and its rank among them, counted from 1.
+    """Return the upper quartile of the nonzero values along the last axis, and its rank among them, counted from 1.
 
-    The rank is rounded down, so a single outlier is always above the quantile.
+    The rank is rounded down, so a single outlier is always above the quartile.
     """
     length = sorted_lines.shape[-1]
     nonzero_counts = (sorted_lines > 0).sum(-1, keepdims=True)
-    ranks = (QUANTILE * (nonzero_counts - 1)).astype(np.intp) + 1
+    ranks = (UPPER_QUARTILE * (nonzero_counts - 1)).astype(np.intp) + 1
     zero_counts = length - nonzero_counts
     indices = np.minimum(zero_counts + ranks, length) - 1
     return np.take_along_axis(sorted_lines, indices, -1), ranks
 
 
 def is_typical_size_at_least(size: float, sizes: Array) -> bool:
-    """Return whether counting shows that `typical_sizes(sizes)` is at least `size` everywhere.
+    """Return whether counting shows that the typical size is at least `size` at every element.
 
     Counting is much faster than sorting. False means only that the count could not show it.
     """
     sample = spread_sample(sizes)
     nonzero_count = int(np.count_nonzero(sample))
-    if np.count_nonzero(sample >= size) < (1 - QUANTILE) * nonzero_count + 1:
+    if np.count_nonzero(sample >= size) < (1 - UPPER_QUARTILE) * nonzero_count + 1:
         return False
     axes = _line_axes(sizes.shape)
     if not axes:
         return True
-    # Where a small row crosses a small column their factors multiply. So each axis may use only its share of the
-    # distance from the tile's mean size down to `size`.
+    # Where a row of small values crosses a column of small values, their factors multiply. So the ratio of `size` to
+    # the tile's mean size is split evenly among the axes.
     mean_size = max(float(sample.sum()) / nonzero_count, size)
     size_per_line = mean_size * (size / mean_size) ** (1 / len(axes))
     return all(_is_each_line_at_least(size_per_line, sizes, axis) for axis in axes)
 
 
 def _is_each_line_at_least(size: float, sizes: Array, axis: int) -> bool:
-    """Return whether the quantile of each line along `axis`, once raised to allow for chance, is at least `size`."""
+    """Return whether the upper quartile of each line along `axis`, raised to allow for chance, is at least `size`."""
     line_starts = sizes.swapaxes(axis, 0)[:_COUNTED_PER_LINE]
-    rank = QUANTILE * sizes.shape[axis] + 1
+    rank = UPPER_QUARTILE * sizes.shape[axis] + 1
     large_counts = _count_along_first_axis(line_starts >= size / _CHANCE_ODDS ** (1 / rank))
-    if large_counts.min() >= (1 - QUANTILE) * len(line_starts) + 1:
-        return True  # this is enough even if no element is zero, so zeros need not be counted
+    if large_counts.min() >= (1 - UPPER_QUARTILE) * len(line_starts) + 1:
+        return True  # This is enough even if no element is zero, so zeros need not be counted.
     nonzero_counts = _count_along_first_axis(line_starts > 0)
-    return bool((large_counts >= (1 - QUANTILE) * nonzero_counts + 1).all())
+    return bool((large_counts >= (1 - UPPER_QUARTILE) * nonzero_counts + 1).all())
 
 
 def _count_along_first_axis(flags: Array) -> Array:

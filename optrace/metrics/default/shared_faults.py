@@ -1,47 +1,46 @@
 """Finding the faults that no single element shows, in one tile (a cache-sized box of elements).
 
-They are a *bias* (a relative error that the elements have in common), a wrong last rounding, and more noise than
-rounding makes. The *precise* result is the reference's from float64 inputs. The *trusted* result is the expected one,
-or the recorded one. A *step* is the distance between neighbouring values of a dtype.
+There are three: a *bias* (a relative error that the elements have in common), a wrong last rounding, and more noise
+than rounding makes. The *float64 result* is the reference implementation's result from float64 inputs. A *trusted*
+result is one that is known to be correct: the expected or the recorded one.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.bias import fit_bias, unexplained_bias
-from optrace.metrics.default.last_rounding import is_truncated, narrower_dtype_of
+from optrace.metrics.default.bias import least_squares_factor, unexplained_bias
+from optrace.metrics.default.last_rounding import find_narrower_dtype_used, is_truncated
 from optrace.metrics.default.noise import TileNoise
-from optrace.metrics.default.scale import LONG_LINE_LENGTH
-from optrace.metrics.rounding import spacing
+from optrace.metrics.default.scale import MIN_ELEMENTS_FOR_STATISTICS
+from optrace.metrics.rounding import gap_between_values
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
 
 
 class SharedFault(NamedTuple):
-    """A fault of a whole tile: the words for it, and the metrics that measure it."""
+    """A fault of a whole tile: its description for the user, and the metrics that measure it."""
 
     description: str
     metrics: dict[str, float]
 
 
 def find_shared_fault(
-    pair: ArrayPair, tile: Tile, sizes: Array, units: Array, noise: TileNoise | None
+    pair: ArrayPair, tile: Tile, sizes: Array, error_scales: Array, noise: TileNoise | None
 ) -> SharedFault | None:
     """Return the tile's bias or its wrong last rounding, if it has one.
 
-    `sizes` has the absolute expected values, with zero for attention masks. `units` has about the error that each
-    element may have. `noise` measures errors against the precise result, and is None without that result.
+    `tile` has the `actual` and `expected` values, and the `distance` between them. `sizes` has the absolute expected
+    values, with zero for attention masks. `error_scales` has about the error that each element may have. `noise`
+    measures errors against the float64 result, and is None without that result.
 
-    `tile` has the `actual` and `expected` values, and the `distance` between them. `pair` has the whole arrays. Its
-    `dtype` is the one to judge at, and its `precision` is lower than that if the case allows coarser arithmetic.
+    `pair.compute_precision` is the result's dtype, or a less precise dtype in which the op may be computed.
     """
     is_computed = sizes > 0  # Zeros and attention masks were filled in, and show nothing.
-    if bias := _find_bias(pair, tile, is_computed / units, noise):
+    if bias := _find_bias(pair, tile, is_computed / error_scales, noise):
         amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
         return SharedFault(f"values are {amount} on average, which rounding cannot explain", {"bias": bias})
-    # `may_sum_coarsely` says that the case allows running sums in 16 bits.
-    is_plain_precision = pair.precision == pair.dtype and not pair.may_sum_coarsely
+    is_plain_precision = pair.compute_precision == pair.dtype and not pair.may_sum_in_16_bits
     return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
 
 
@@ -50,33 +49,33 @@ def find_excess_noise(noise: TileNoise, has_jumps: bool) -> SharedFault | None:
 
     `has_jumps` says that small changes of the inputs make the result jump, or move very steeply.
     """
-    times = noise.times_trusted_error()
-    if noise.fits_a_wrong_scale():
-        return SharedFault("the errors are those of a wrong scale inside the op", {"noise_ratio": times})
+    noise_ratio = noise.ratio_to_trusted_error()
+    if noise.shows_wrong_inner_scale():
+        return SharedFault("the errors are those of a wrong scale inside the op", {"noise_ratio": noise_ratio})
     if not noise.is_too_noisy(has_jumps):
         return None
-    description = f"the error is {times:.2g} times the trusted result's, which rounding cannot explain"
-    return SharedFault(description, {"noise_ratio": times})
+    description = f"the error is {noise_ratio:.2g} times the trusted result's, which rounding cannot explain"
+    return SharedFault(description, {"noise_ratio": noise_ratio})
 
 
 def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | None) -> float:
-    """Return the bias that rounding cannot explain, or zero. With `weights`, all elements count alike."""
+    """Return the bias that rounding cannot explain, or zero. `weights` make large and small elements count alike."""
     errors = tile.actual - tile.expected
     if noise is None:
-        # Every element may be one step off, even if all are off in the same direction.
-        is_within_one_step = pair.dtype.size >= 2 and (tile.distance <= spacing(tile.expected, pair.dtype)).all()
-        if is_within_one_step:
+        # Each element may be the neighbour of its expected value in the dtype, even if all differ in one direction.
+        if pair.dtype.size >= 2 and (tile.distance <= gap_between_values(tile.expected, pair.dtype)).all():
             return 0.0
-        return unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.precision)
-    # No bias is reported if the true values are zero, or if there are few and rounding explains each one's error.
-    if noise.is_only_noise or (tile.actual.size < LONG_LINE_LENGTH and noise.is_explained_by_terms()):
+        return unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.compute_precision)
+    # No bias is reported if the true values are zero, or if the tile is tiny and rounding explains each error.
+    is_tiny = tile.actual.size < MIN_ELEMENTS_FOR_STATISTICS
+    if noise.are_true_values_zero or (is_tiny and noise.is_explained_by_summands()):
         return 0.0
-    # Where the expected value is too far from the precise one for rounding, the precise one is not used. The truth is
-    # then the actual value if that is within its allowed error, and else the expected one.
-    replacements = errors * (noise.lone_error_ratios() <= 1)
-    truth = np.where(noise.is_expected_meaningful, noise.precise, tile.expected + replacements)
-    trusted_bias = fit_bias(truth * weights, (tile.expected - truth) * weights)
-    bias = unexplained_bias(truth * weights, (tile.actual - truth) * weights, trusted_bias, pair.precision)
+    # Where the expected and the float64 value differ by more than rounding explains, the float64 value is not used. The
+    # truth there is the actual value if that is within its allowed error, and otherwise the expected value.
+    accepted_errors = errors * (noise.isolated_error_ratios() <= 1)
+    truth = np.where(noise.is_expected_near_float64, noise.float64_result, tile.expected + accepted_errors)
+    trusted_bias = least_squares_factor(truth * weights, (tile.expected - truth) * weights)
+    bias = unexplained_bias(truth * weights, (tile.actual - truth) * weights, trusted_bias, pair.compute_precision)
     return 0.0 if noise.explains_bias(bias) else bias
 
 
@@ -85,10 +84,10 @@ def _find_wrong_last_rounding(
 ) -> SharedFault | None:
     """Return a fault if the values that `is_computed` flags were truncated, or rounded to a less precise dtype."""
     actual, expected = tile.actual[is_computed], tile.expected[is_computed]
-    truth = noise.precise[is_computed] if noise else expected
+    truth = noise.float64_result[is_computed] if noise else expected
     if is_truncated(actual, truth, pair.dtype) and not is_truncated(expected, truth, pair.dtype):
-        bias = fit_bias(truth, actual - truth)
+        bias = least_squares_factor(truth, actual - truth)
         return SharedFault("values are truncated, and not rounded to the nearest", {"bias": bias})
-    if narrower := narrower_dtype_of(actual, expected, pair.dtype):
+    if narrower := find_narrower_dtype_used(actual, expected, pair.dtype):
         return SharedFault(f"values have only the precision of {narrower}", {})
     return None

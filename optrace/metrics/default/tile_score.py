@@ -1,14 +1,10 @@
-"""Scoring one tile (a cache-sized box of elements) under the default criterion.
+"""Scoring one tile (a cache-sized box of elements) of a kernel's result by whether rounding can explain its errors.
 
-An element's *allowance* is the largest error that rounding can explain there. Its *error ratio* is its error divided
-by its allowance, so an element whose ratio is above 1 is wrong. A *shared fault* shows only in many elements together.
-The *precise* result is the reference's from float64 inputs, and a *nudged* one is that of slightly changed inputs.
-The *trusted* result is the expected one, or the recorded one. A *flip* is an integer that was rounded the other way.
-`ProbeOutputs` are results from inputs that were changed further. They show the `HiddenTerms`: values that cancel in the
-op.
+An element's *error ratio* is its error divided by its allowed error, so an element whose ratio is above 1 is wrong. A
+*shared fault* shows only in many elements together, as when all are 1% too large.
 
-An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
-dtype or a coarser one that the case allows.
+A `pair` has the whole actual and expected arrays. `pair.compute_precision` is the result's dtype, or a less precise
+dtype in which the op may be computed.
 """
 
 import math
@@ -16,22 +12,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.evidence import ExtraResults
-from optrace.metrics.default.hidden_terms import HiddenTerms
-from optrace.metrics.default.last_rounding import are_whole_numbers
+from optrace.metrics.default.cancellation import CancellationAndJumps
+from optrace.metrics.default.extra_results import ExtraResults
+from optrace.metrics.default.last_rounding import gives_only_whole_numbers
 from optrace.metrics.default.noise import TileNoise
-from optrace.metrics.default.nudges import distance_from_nudged
+from optrace.metrics.default.nudges import distance_to_nearest_nudged_result
 from optrace.metrics.default.probes import ProbeOutputs
-from optrace.metrics.default.scale import MASK_MAGNITUDE, QUANTILE, size_quantile, spread_sample, unmasked_sizes
+from optrace.metrics.default.scale import (
+    MASK_MAGNITUDE,
+    UPPER_QUARTILE,
+    quantile_of_nonzero,
+    sizes_ignoring_masks,
+    spread_sample,
+)
 from optrace.metrics.default.shared_faults import SharedFault, find_excess_noise, find_shared_fault
-from optrace.metrics.default.tolerance import element_allowances, limits_of, most_allowance
+from optrace.metrics.default.tolerance import allowed_errors_of, rounding_limits, upper_bound_of_allowed_errors
 from optrace.metrics.default.widening import widen_for_noise
-from optrace.metrics.rounding import round_to, spacing
-from optrace.metrics.tiles import ArrayPair, Tile, Window, finite_tile
+from optrace.metrics.rounding import gap_between_values, round_to
+from optrace.metrics.tiles import ArrayPair, Tile, TileSlices, tile_without_nan_or_inf
 from optrace.model.elements import Array
 
-_ROUGH_SCORE_FROM = 2**16  # elements; the exact score of a smaller array takes only a few milliseconds
-_FLIPS_OVER_TRUSTED = 3  # A kernel may cross this many times as many rounding boundaries as the trusted result does.
+_MIN_SIZE_FOR_ROUGH_SCORE = 2**16  # elements; the exact score of a smaller array takes only a few milliseconds
+
+# A kernel's integers may differ from the float64 result at this many times as many elements as the expected ones do.
+_MAX_DIFFERENCES_OVER_EXPECTED = 3
 
 
 class TileScore(NamedTuple):
@@ -40,125 +44,136 @@ class TileScore(NamedTuple):
     max_error: float
     error_ratios: Array
     shared_fault: SharedFault | None = None
-    times_trusted_error: float = 0.0  # the kernel's error over the trusted result's; 0 if there is no precise result
+    # This is the kernel's error divided by the error of a result known to be correct, or 0 without a float64 result.
+    ratio_to_trusted_error: float = 0.0
 
 
 def score_tile(
-    pair: ArrayPair, window: Window, evidence: ExtraResults | None = None, probes: ProbeOutputs | None = None
+    pair: ArrayPair, slices: TileSlices, extra_results: ExtraResults | None = None, probes: ProbeOutputs | None = None
 ) -> TileScore:
-    """Work out the error ratio of every element in the tile at `window`, and look for a shared fault.
+    """Return the error ratio of every element in the tile that `slices` selects, and any shared fault.
 
-    `window` is the slices that select the tile. A `Tile` has the `actual` and `expected` values there, and their
-    `distance`. It has zeros in place of NaN and Inf, and flags as `unmatched` those that only one array has. `evidence`
-    has the precise and the nudged results.
+    `extra_results` has the reference implementation's result from float64 inputs, and its *nudged* results, which come
+    from slightly changed inputs. `probes` has the op's results on inputs that were changed more. They show values that
+    cancel, or cross a threshold, inside the op.
     """
-    # `double_type` is float64 or complex128.
-    evidence = evidence.read(window, pair.double_type) if evidence else None
+    extra_results = extra_results.read(slices, pair.double_precision_type) if extra_results else None
     if not pair.dtype.is_float_or_complex:
-        tile = pair.tile(window)
-        score = _score_integers(pair, tile, evidence)
+        tile = pair.tile(slices)
+        score = _score_integers(pair, tile, extra_results)
     else:
-        tile = _read_floats(pair, window, evidence)
-        score = _score_floats(pair, tile, evidence, probes.read(window, pair.double_type) if probes else None)
+        tile = _read_floats(pair, slices, extra_results)
+        probes = probes.read(slices, pair.double_precision_type) if probes else None
+        score = _score_floats(pair, tile, extra_results, probes)
+    # `tile.unmatched` flags each NaN or Inf that only one of the two arrays has.
     score.error_ratios[tile.unmatched | np.isnan(score.error_ratios)] = np.inf
     return score._replace(max_error=math.inf) if tile.unmatched.any() else score
 
 
-def score_if_mostly_wrong(pair: ArrayPair, window: Window) -> TileScore | None:
-    """Return a rough score for a large tile in which most errors exceed any possible allowance, or else None.
+def score_if_mostly_wrong(pair: ArrayPair, slices: TileSlices) -> TileScore | None:
+    """Return a rough score if the array is large and most errors in the tile exceed any possible limit, or else None.
 
-    Such a tile fails whatever its rows and columns are like. So one typical size serves for all of its elements, which
-    spares the sorting that takes most of the time of `score_tile`.
+    Such a tile fails however large the values in each row and column are. So one typical size serves for all of its
+    elements, which spares the sorting that takes most of the time of `score_tile`.
     """
-    if pair.actual.size < _ROUGH_SCORE_FROM or not pair.dtype.is_float_or_complex or pair.may_sum_coarsely:
+    if pair.actual.size < _MIN_SIZE_FOR_ROUGH_SCORE or not pair.dtype.is_float_or_complex or pair.may_sum_in_16_bits:
         return None
-    actual, expected = pair.read(window, pair.cheapest_type)
+    actual, expected = pair.read(slices, pair.narrowest_exact_type)
     sizes = np.abs(expected)
     largest = float(sizes.max())
-    if not largest < MASK_MAGNITUDE:  # There are NaNs, Infs or attention masks, which need the full rules.
+    if not largest < MASK_MAGNITUDE:  # There are NaNs, Infs or attention masks, which need `score_tile`.
         return None
     errors = np.abs(actual - expected)
     max_error = float(errors.max())
     if math.isnan(max_error):
         errors[np.isnan(errors)] = max_error = math.inf
-    # `most_allowance` is an upper bound on the allowance of values of these sizes.
-    is_surely_wrong = spread_sample(errors) > most_allowance(spread_sample(sizes), largest, pair.precision)
+    upper_bounds = upper_bound_of_allowed_errors(spread_sample(sizes), largest, pair.compute_precision)
+    is_surely_wrong = spread_sample(errors) > upper_bounds
     if is_surely_wrong.mean() <= 1 / 2:
         return None
-    limits = limits_of(pair.precision)
+    limits = rounding_limits(pair.compute_precision)
     # A value may err by `value_rtol` of its own size, or by `typical_rtol` of the typical size in the tile.
-    by_typical_size = limits.typical_rtol * size_quantile(spread_sample(sizes), QUANTILE) + limits.subnormal_atol
+    typical_size = quantile_of_nonzero(spread_sample(sizes), UPPER_QUARTILE)
+    by_typical_size = limits.typical_rtol * typical_size + limits.subnormal_atol
     return TileScore(max_error, errors / np.maximum(limits.value_rtol * sizes, by_typical_size))
 
 
-def _read_floats(pair: ArrayPair, window: Window, evidence: ExtraResults | None) -> Tile:
-    """Return the tile, without the differences that lie only in how an overflow or an attention mask is written."""
-    actual, expected = pair.read(window, pair.double_type)
-    if evidence:
+def _read_floats(pair: ArrayPair, slices: TileSlices, extra_results: ExtraResults | None) -> Tile:
+    """Return the tile, with two harmless kinds of difference removed from its expected values.
+
+    Where only the expected result overflowed, the float64 result replaces it. And where one array masks an element with
+    -Inf and the other with the dtype's lowest number, the two are made equal.
+    """
+    actual, expected = pair.read(slices, pair.double_precision_type)
+    if extra_results:
         only_expected_overflowed = ~np.isfinite(expected) & np.isfinite(actual)
-        expected = np.where(only_expected_overflowed, round_to(evidence.precise, pair.dtype), expected)
+        expected = np.where(only_expected_overflowed, round_to(extra_results.float64_result, pair.dtype), expected)
     if pair.dtype.size >= 2 and not pair.is_complex:
         is_masked_in_both = np.maximum(actual, expected) <= -0.99 * pair.dtype.max
         expected = np.where(is_masked_in_both & np.isneginf(np.minimum(actual, expected)), actual, expected)
-    return finite_tile(window, actual, expected)
+    return tile_without_nan_or_inf(slices, actual, expected)
 
 
-def _score_integers(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None) -> TileScore:
-    """Give every difference a ratio above 1, and a larger difference a larger ratio."""
+def _score_integers(pair: ArrayPair, tile: Tile, extra_results: ExtraResults | None) -> TileScore:
+    """Score a tile of integers. Every wrong element gets a ratio above 1, which grows with its error."""
     is_wrong = tile.distance > 0
-    if evidence and evidence.nudged:
-        is_wrong &= ~_find_flips(pair, tile, evidence)
+    if extra_results and extra_results.nudged:
+        is_wrong &= ~_flag_rounded_other_way(pair, tile, extra_results)
     return TileScore(float(tile.distance.max()), np.where(is_wrong, 2 + tile.distance, 0.0))
 
 
-def _find_flips(pair: ArrayPair, tile: Tile, evidence: ExtraResults) -> Array:
+def _flag_rounded_other_way(pair: ArrayPair, tile: Tile, extra_results: ExtraResults) -> Array:
     """Flag the integers that were rounded from a value so near a boundary that either neighbour is right."""
     is_one_off: Array = tile.distance == 1
-    # The trusted result shows how many values are within the rounding error of the inputs' dtype.
-    trusted_flip_count = np.count_nonzero(np.abs(tile.expected - evidence.precise) == 1)
-    is_near_truth = np.abs(tile.actual - evidence.precise) <= 1
-    has_as_few_flips = np.count_nonzero(tile.actual != evidence.precise) <= _FLIPS_OVER_TRUSTED * trusted_flip_count
-    is_explained = is_near_truth if has_as_few_flips else distance_from_nudged(tile.actual, evidence.nudged) == 0
-    flips: Array = is_one_off & is_explained
-    return flips
+    # The expected result shows how many values lie so near a boundary that a correct kernel may round them either way.
+    expected_off_by_one_count = np.count_nonzero(np.abs(tile.expected - extra_results.float64_result) == 1)
+    difference_count = np.count_nonzero(tile.actual != extra_results.float64_result)
+    if difference_count <= _MAX_DIFFERENCES_OVER_EXPECTED * expected_off_by_one_count:
+        is_explained = np.abs(tile.actual - extra_results.float64_result) <= 1
+    else:
+        is_explained = distance_to_nearest_nudged_result(tile.actual, extra_results.nudged) == 0
+    is_rounded_other_way: Array = is_one_off & is_explained
+    return is_rounded_other_way
 
 
-def _score_floats(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None, probes: ProbeOutputs | None) -> TileScore:
-    """Score a tile of floats. If an error exceeds its allowance, widen the allowances for noise and hidden terms."""
-    sizes = unmasked_sizes(tile.expected, pair.dtype)  # absolute values, with zero for attention masks
-    allowances = element_allowances(tile.expected, sizes, pair.precision)
-    hidden = HiddenTerms(pair, tile, sizes, probes, evidence) if probes else None
-    least_terms = hidden.least_terms if hidden else 0.0  # the least size against which an error is measured
-    # The noise is the usual error of a correct kernel, as measured against the precise result.
-    noise = TileNoise(pair, tile, evidence, sizes, allowances, least_terms) if evidence else None
-    ratios = tile.distance / allowances
+def _score_floats(
+    pair: ArrayPair, tile: Tile, extra_results: ExtraResults | None, probes: ProbeOutputs | None
+) -> TileScore:
+    """Score a tile of floats. If an error is too large, first raise the limits for any noise and cancellation."""
+    sizes = sizes_ignoring_masks(tile.expected, pair.dtype)  # absolute values, with zero for attention masks
+    allowed_errors = allowed_errors_of(tile.expected, sizes, pair.compute_precision)
+    # A result jumps if rounding moves a value inside the op across a threshold, as at a ReLU.
+    cancellation = CancellationAndJumps(pair, tile, sizes, probes, extra_results) if probes else None
+    min_summand_sizes = cancellation.min_summand_sizes if cancellation else 0.0
+    # The noise is the usual error of a correct kernel, measured against the float64 result.
+    noise = TileNoise(pair, tile, extra_results, sizes, allowed_errors, min_summand_sizes) if extra_results else None
+    ratios = tile.distance / allowed_errors
     if ratios.max() > 1:
-        room_for_hidden_terms = hidden.room(allowances) if hidden else 0.0
-        allowances = np.maximum(widen_for_noise(pair, tile, sizes, allowances, noise), room_for_hidden_terms)
-        ratios = tile.distance / allowances
+        allowed_for_cancellation = cancellation.explainable_errors(allowed_errors) if cancellation else 0.0
+        allowed_errors = np.maximum(widen_for_noise(pair, tile, sizes, allowed_errors, noise), allowed_for_cancellation)
+        ratios = tile.distance / allowed_errors
         if noise:
-            # An element also passes if it is near enough to the precise result.
-            ratios = np.fmin(ratios, noise.lone_error_ratios())
-    if tile.distance.max() >= 1 and are_whole_numbers(tile.actual, tile.expected, pair.dtype):
-        ratios = np.where(
-            _find_wrong_whole_numbers(pair, tile, evidence), np.maximum(ratios, 2 * tile.distance), ratios
-        )
+            # An element also passes if it is near enough to the float64 result.
+            ratios = np.fmin(ratios, noise.isolated_error_ratios())
+    if tile.distance.max() >= 1 and gives_only_whole_numbers(tile.actual, tile.expected, pair.dtype):
+        is_wrong = _flag_wrong_whole_numbers(pair, tile, extra_results)
+        ratios = np.where(is_wrong, np.maximum(ratios, 2 * tile.distance), ratios)
     if ratios.max() > 1:  # A wrong element is reported in place of any shared fault, so none is looked for.
         return TileScore(float(tile.distance.max()), ratios)
-    fault = find_shared_fault(pair, tile, sizes, np.maximum(allowances, tile.distance), noise)
+    fault = find_shared_fault(pair, tile, sizes, np.maximum(allowed_errors, tile.distance), noise)
     if noise and not fault:
-        fault = find_excess_noise(noise, has_jumps=hidden is not None and hidden.has_jumps)
-    return TileScore(float(tile.distance.max()), ratios, fault, noise.times_trusted_error() if noise else 0.0)
+        fault = find_excess_noise(noise, has_jumps=cancellation is not None and cancellation.has_jumps)
+    return TileScore(float(tile.distance.max()), ratios, fault, noise.ratio_to_trusted_error() if noise else 0.0)
 
 
-def _find_wrong_whole_numbers(pair: ArrayPair, tile: Tile, evidence: ExtraResults | None) -> Array:
+def _flag_wrong_whole_numbers(pair: ArrayPair, tile: Tile, extra_results: ExtraResults | None) -> Array:
     """Flag the whole numbers that differ, although the dtype holds them exactly and so no rounding moves them."""
-    is_wrong: Array = (tile.distance > 0) & (spacing(tile.expected, pair.precision) <= 1)
-    if evidence is None:
+    is_wrong: Array = (tile.distance > 0) & (gap_between_values(tile.expected, pair.compute_precision) <= 1)
+    if extra_results is None:
         return is_wrong
-    if (evidence.precise % 1 > 0).any():
+    if (extra_results.float64_result % 1 > 0).any():
         return np.zeros_like(is_wrong)  # The results are whole only because they were rounded.
-    is_wrong &= tile.actual != evidence.precise
-    if evidence.nudged and (tile.expected != evidence.precise).any():
-        is_wrong &= distance_from_nudged(tile.actual, evidence.nudged) > 0
+    is_wrong &= tile.actual != extra_results.float64_result
+    if extra_results.nudged and (tile.expected != extra_results.float64_result).any():
+        is_wrong &= distance_to_nearest_nudged_result(tile.actual, extra_results.nudged) > 0
     return is_wrong

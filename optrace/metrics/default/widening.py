@@ -1,87 +1,94 @@
 """Allowing larger errors where many elements have them, in one tile (a cache-sized box of elements).
 
-An element's *allowance* is the largest error that it may have. Rounding moves many elements, so a noisy op leaves many
-errors of about one size. An error that stands alone keeps the ordinary allowance. *Room* is a larger error that some
-cause could explain. The *tail* of the errors is the few largest of them.
+Rounding moves many elements, so a noisy op leaves many errors of about one size. An isolated error keeps its ordinary
+limit. An element's *error ratio* is its error divided by that ordinary limit.
 
-An `ArrayPair` has the whole actual and expected arrays. Its `dtype` is that of the result, and its `precision` is that
-dtype or a coarser one that the case allows.
+A `pair` has the whole actual and expected arrays. `pair.compute_precision` is the result's dtype, or a less precise
+dtype in which the op may be computed.
 """
 
 import numpy as np
 
 from optrace.metrics.default.noise import TileNoise
-from optrace.metrics.default.scale import QUANTILE, size_quantile
-from optrace.metrics.default.tolerance import COARSE_SUM_FACTOR, limits_of
+from optrace.metrics.default.scale import UPPER_QUARTILE, quantile_of_nonzero
+from optrace.metrics.default.tolerance import ERROR_FACTOR_OF_16_BIT_SUMS, rounding_limits
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
 
-_TAIL_IN_QUARTILES = 16  # The largest error of a chain of roundings is this many times the upper quartile.
-_MILD_NOISE = 1 / 5  # the largest root mean square of mild noise, in allowances: five standard deviations fit in one
+_MAX_ERROR_OVER_QUARTILE = 16  # The largest error of a chain of roundings is this many times the upper quartile.
+_MAX_SMALL_NOISE = 1 / 5  # At this root mean square of the error ratios, the limit is five standard deviations away.
 _MIN_NOISE_SAMPLES = 256  # Fewer errors than this do not show that noise is everywhere.
-_COMPANY = 8  # This many errors show that an op is noisy. The largest may be this many times the least of them.
-_LARGE_SHARE = 0.95  # The values at this quantile are large, and yet are not outliers.
-_WIDEST_COMMON_SPREAD = 1000  # If the quartiles of the sizes are further apart, each row has a scale of its own.
-_TINY_FROM = 3  # Ordinary normal values have allowances within this factor of the large ones'.
-_CANCELLATION_FACTOR = 1.5  # Terms that cancel may be this many times the large values.
-_HIDDEN_TERMS_FACTOR = 1.7  # An op that is known to have intermediate values gets this many times the room.
+_SEVERAL = 8  # This many errors show that an op is noisy. The largest may also be this many times the least of them.
+_QUANTILE_OF_LARGE_VALUES = 0.95  # The values at this quantile are large, and yet are not outliers.
+_MAX_QUARTILE_RATIO = 1000  # If the upper and lower quartile of the sizes are further apart, rows have separate scales.
+_TINY_VALUE_FACTOR = 3  # A value is tiny if large values may have more than this many times its allowed error.
+_CANCELLATION_FACTOR = 1.5  # Summands that cancel may be this many times as large as the large values.
+_FACTOR_FOR_INTERMEDIATE_VALUES = 1.7  # It raises the limits of an op that is more than a sum of products.
 
 
-def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array, noise: TileNoise | None) -> Array:
-    """Return the allowances, widened for the noise that the tile's errors show.
+def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: Array, noise: TileNoise | None) -> Array:
+    """Return `allowed_errors`, raised for the noise that the tile's errors show.
 
-    `sizes` has the absolute expected values, with zero for attention masks. There is a `noise` if the reference has
-    given a result from float64 inputs. `tile.distance` has each element's error.
+    `tile.distance` has each element's error. `sizes` has the absolute expected values, with zero for attention masks.
+    `noise` estimates a correct kernel's errors from the op's result in float64, and is None without that result.
     """
-    if pair.may_sum_coarsely:  # The case allows running sums in 16 bits.
-        allowances = allowances * COARSE_SUM_FACTOR
-    ratios = tile.distance / allowances
-    room = noise.room_in_company() if noise else np.zeros(())  # for errors that several elements have alike
-    # Only the largest quarter of the values is looked at: `QUANTILE` is the upper quartile.
-    if _is_mild(ratios[sizes >= max(size_quantile(sizes, QUANTILE), pair.dtype.smallest_normal)]):
-        # An op has hidden terms if it does more than sum products, so that values may cancel inside it.
-        has_hidden_terms = noise is not None and noise.has_hidden_terms
-        room = np.maximum(room, _room_for_cancellation(pair, tile, sizes, allowances, has_hidden_terms))
-    widened: Array = np.maximum(allowances * _tail_factor(ratios[sizes > 0]), room_in_use(tile, ratios, room))
+    if pair.may_sum_in_16_bits:
+        allowed_errors = allowed_errors * ERROR_FACTOR_OF_16_BIT_SUMS
+    error_ratios = tile.distance / allowed_errors
+    limits = noise.limits_for_widespread_errors() if noise else np.zeros(())
+    # Small values may have the errors of cancellation only if the largest quarter of the values are accurate.
+    is_large = sizes >= max(quantile_of_nonzero(sizes, UPPER_QUARTILE), pair.dtype.smallest_normal)
+    if _are_small_on_average(error_ratios[is_large]):
+        does_more_than_sum_products = noise is not None and noise.does_more_than_sum_products
+        for_cancellation = _limits_for_cancellation(pair, tile, sizes, allowed_errors, does_more_than_sum_products)
+        limits = np.maximum(limits, for_cancellation)
+    for_noise = allowed_errors * _factor_for_widespread_noise(error_ratios[sizes > 0])
+    widened: Array = np.maximum(for_noise, limits_justified_by_several_errors(tile, error_ratios, limits))
     return widened
 
 
-def _is_mild(ratios: Array) -> bool:
-    """Return whether errors, each divided by its allowance, are small on the whole."""
-    return bool(np.square(ratios).sum() < _MILD_NOISE**2 * ratios.size)
+def _are_small_on_average(error_ratios: Array) -> bool:
+    """Return whether the root mean square of the error ratios is far below 1."""
+    return bool(np.square(error_ratios).sum() < _MAX_SMALL_NOISE**2 * error_ratios.size)
 
 
-def _tail_factor(ratios: Array) -> float:
-    """Return a factor of at least 1 for the allowances, given each element's error divided by its allowance.
+def _factor_for_widespread_noise(error_ratios: Array) -> float:
+    """Return a factor of at least 1 by which the allowed errors are raised.
 
-    Where many intermediate values were rounded, mild noise is everywhere, and such noise has a long tail.
+    If many intermediate values were rounded, nearly every element has a small error, and a few have far larger ones.
     """
-    if ratios.size < _MIN_NOISE_SAMPLES or not _is_mild(ratios):
+    if error_ratios.size < _MIN_NOISE_SAMPLES or not _are_small_on_average(error_ratios):
         return 1.0
-    rank = int(QUANTILE * ratios.size)
-    return max(1.0, _TAIL_IN_QUARTILES * float(np.partition(ratios, rank)[rank]))
+    rank = int(UPPER_QUARTILE * error_ratios.size)
+    return max(1.0, _MAX_ERROR_OVER_QUARTILE * float(np.partition(error_ratios, rank)[rank]))
 
 
-def _room_for_cancellation(
-    pair: ArrayPair, tile: Tile, sizes: Array, allowances: Array, has_hidden_terms: bool
+def _limits_for_cancellation(
+    pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: Array, does_more_than_sum_products: bool
 ) -> Array:
-    """Return room for tiny values to have the error of the tile's large ones, as they do if such terms cancelled.
+    """Return limits that let tiny values have the error of the tile's large values.
 
-    GELU's `1 + erf(x)` in a channel that is always negative is an example. Values of one sign have not cancelled.
+    A tiny value has such an error if it is what remains when large summands cancel. GELU's `1 + erf(x)` in a channel
+    that is always negative is an example. If all values have one sign, nothing is taken to have cancelled.
     """
     has_both_signs = pair.is_complex or tile.expected.min() < 0 < tile.expected.max()
-    has_common_scale = size_quantile(sizes, QUANTILE) < _WIDEST_COMMON_SPREAD * size_quantile(sizes, 1 - QUANTILE)
-    if not has_both_signs or not (has_common_scale or has_hidden_terms):
+    lower_quartile = quantile_of_nonzero(sizes, 1 - UPPER_QUARTILE)
+    has_common_scale = quantile_of_nonzero(sizes, UPPER_QUARTILE) < _MAX_QUARTILE_RATIO * lower_quartile
+    if not has_both_signs or not (has_common_scale or does_more_than_sum_products):
         return np.zeros(())
-    large_error = _CANCELLATION_FACTOR * limits_of(pair.precision).typical_rtol * size_quantile(sizes, _LARGE_SHARE)
-    room: Array = large_error * (_TINY_FROM * allowances < large_error)
-    return _HIDDEN_TERMS_FACTOR * np.maximum(room, allowances) if has_hidden_terms else room
+    large_size = quantile_of_nonzero(sizes, _QUANTILE_OF_LARGE_VALUES)
+    # `typical_rtol` is the error that rounding may make in a sum, as a share of the size of its summands.
+    large_error = _CANCELLATION_FACTOR * rounding_limits(pair.compute_precision).typical_rtol * large_size
+    limits: Array = large_error * (_TINY_VALUE_FACTOR * allowed_errors < large_error)
+    if does_more_than_sum_products:
+        return _FACTOR_FOR_INTERMEDIATE_VALUES * np.maximum(limits, allowed_errors)
+    return limits
 
 
-def room_in_use(tile: Tile, ratios: Array, room: Array) -> Array:
-    """Return as much of `room` as several elements come near to using. `ratios` are errors over allowances."""
-    shares = (tile.distance / room)[ratios > 1 / 4]
-    if shares.size < _COMPANY or not room.any():
+def limits_justified_by_several_errors(tile: Tile, error_ratios: Array, limits: Array) -> Array:
+    """Return `limits`, scaled down unless several elements have errors that come near to their limits."""
+    shares_of_limit = (tile.distance / limits)[error_ratios > 1 / 4]
+    if shares_of_limit.size < _SEVERAL or not limits.any():
         return np.zeros(())
-    common_share = float(np.partition(shares, -_COMPANY)[-_COMPANY])
-    return room * min(1.0, _COMPANY * common_share)
+    common_share = float(np.partition(shares_of_limit, -_SEVERAL)[-_SEVERAL])
+    return limits * min(1.0, _SEVERAL * common_share)

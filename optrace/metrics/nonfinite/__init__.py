@@ -1,1 +1,1 @@
-"""Rules about NaNs and infinities that need only their counts: what a call did with them, and which are intended."""
+"""Counting NaNs and infinities, and telling from the counts whether a call made them and whether they are intended."""

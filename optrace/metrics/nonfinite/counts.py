@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.default.scale import MASK_MAGNITUDE
-from optrace.metrics.tiles import windows
+from optrace.metrics.tiles import tile_slices
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.fingerprints import ValueFingerprint
@@ -41,10 +41,10 @@ def count_non_finite(array: Array) -> NonFiniteCounts:
     """Return the counts for a float or complex array. It is read in pieces, so that little memory is needed."""
     array = np.atleast_1d(array)
     nan = plus_inf = minus_inf = 0
-    lowest = 0.0  # among the finite values
+    lowest = 0.0  # the lowest finite value so far
     lowest_count = 0
     with np.errstate(all="ignore"):
-        for slices in windows(array.shape):  # Each tuple of slices selects one piece.
+        for slices in tile_slices(array.shape):
             piece = _as_real_floats(array[slices])
             if piece.min() > -MASK_MAGNITUDE and piece.max() < math.inf:  # A NaN fails both tests.
                 continue
@@ -62,9 +62,9 @@ def count_non_finite(array: Array) -> NonFiniteCounts:
 
 
 def counts_in_fingerprint(fingerprint: ValueFingerprint, total: int) -> NonFiniteCounts:
-    """Return the counts for a tensor of `total` values, from its fingerprint: a few numbers that `--stats` logs."""
-    lowest = fingerprint.min  # among the finite values, as is `max`
-    # `masked` counts how often that value occurs, if it is hugely negative.
+    """Return the counts for a tensor of `total` values, from its fingerprint: a few logged statistics."""
+    lowest = fingerprint.min  # A fingerprint's `min` and `max` leave out NaN and Inf.
+    # `fingerprint.masked` counts how often the lowest value occurs, if it is hugely negative.
     mask_value = lowest if is_mask_value(lowest, fingerprint.masked, total) else 0.0
     is_zero_elsewhere = lowest == fingerprint.max == 0 and not (fingerprint.nan or fingerprint.plus_inf)
     return NonFiniteCounts(
@@ -79,7 +79,7 @@ def counts_in_fingerprint(fingerprint: ValueFingerprint, total: int) -> NonFinit
 
 
 def _as_real_floats(piece: Array) -> Array:
-    """Return the values as float32 or wider. A complex value gives two."""
+    """Return the values as float32 or wider. A complex value gives its real and its imaginary part."""
     if piece.dtype.kind == "c":
         piece = np.stack([piece.real, piece.imag])
     if piece.dtype.kind == "f" and piece.itemsize >= 4:

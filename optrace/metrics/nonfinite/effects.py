@@ -13,13 +13,13 @@ from optrace.model.dtypes import DTYPES
 EffectKind: TypeAlias = Literal[
     "finite",  # Its outputs are finite, and it was given no infinity.
     "absorbed",  # Its outputs are finite, though it was given an infinity.
-    "unknown",  # Its outputs were not kept.
+    "unknown",  # Its outputs were not recorded.
     "made",  # It made a NaN or an Inf that cannot be meant as a mask.
     "suspect",  # It made an infinity that may be a fault or a mask. Only later calls can tell.
     "mask",  # It made a mask.
-    "passed on",  # An input is not finite, or may not be, and so an output is not finite or the call raised.
+    "passed on",  # An output is not finite, or the call raised, because an input is not finite or may not be.
 ]
-ContentIds: TypeAlias = tuple[str | None, ...]  # hashes by which values are recognised when they reach other calls
+ContentIds: TypeAlias = tuple[str | None, ...]  # hashes of tensors' values, which identify them in other calls
 CountsByName: TypeAlias = dict[str, NonFiniteCounts]
 
 
@@ -31,8 +31,9 @@ class CallEffect(NamedTuple):
     is_from_inf: bool = False  # An infinity among the inputs may be the reason for what the output has.
     infinite_inputs: ContentIds = ()  # the input tensors that contain an infinity
     infinite_outputs: ContentIds = ()
-    negates_inf: bool = False  # It made +Inf out of -Inf, as a loss does with a log-probability.
-    infinite_loss: float = 0.0  # +Inf or -Inf if it turned an infinite input into such a single number, as a loss does
+    negates_inf: bool = False  # The call made +Inf out of -Inf, as a loss does with a log-probability.
+    # If the call turned an infinite input into a single infinite number, as a loss does, this is that number.
+    infinite_loss: float = 0.0
 
 
 def explain_outputs(

@@ -11,12 +11,12 @@ _DIVISION_NAME = re.compile(r"\b(div|reciprocal|rsqrt|pow|log)_?\b")
 
 
 def is_scale_update(op: str) -> bool:
-    """Return whether the op is the one whose first input is the scale, which it changes in place."""
+    """Return whether this is the op with which a scaler updates its scale. That op changes its first input in place."""
     return "update_scale" in op
 
 
 def has_lowered_scale(before: float, after: float) -> bool:
-    """Return whether an update lowered a scale that was above 1. A smaller scale cannot have caused an overflow."""
+    """Return whether an update lowered a scale that was above 1. A scale up to 1 cannot cause an overflow."""
     return before > max(after, 1)
 
 

@@ -1,9 +1,10 @@
-"""Changing a case's floats: widening them to double precision, to get a more precise result, and nudging them.
+"""Changing the floats of a case (one recorded call): widening them to double precision, and nudging them.
 
-A *nudge* multiplies each float input element by a random factor, mostly near 1, to show how sensitive the op is.
+A widened case gives a more precise result. A *nudge* is a random change of the float inputs, such as a factor near 1 on
+each element, which shows how sensitive the op is.
 
-A `Tensor` is a case's description of one tensor, and a case reads its values from its `source`. Tensors that share
-memory form a *storage group*.
+A case's `record` describes the call, and has a `Tensor` that describes each tensor. The case reads the tensors' values
+from its `source`. Tensors that share memory form a *storage group*.
 """
 
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from optrace.runtime.build import fill_block
 from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.store.case import Case, map_tensors
 
-_LARGE_INPUT = 1 << 20  # elements
+_LARGE_INPUT_ELEMENT_COUNT = 1 << 20
 
 
 def can_widen(record: Record) -> bool:
@@ -47,15 +48,16 @@ def widen(case: Case, nudge: InputNudge | None = None) -> Case:
 
 
 def is_widened(case: Case) -> bool:
-    """Return whether `widen` made this case, or the one that it was derived from."""
+    """Return whether `widen` made this case, or made a case from which this one was derived."""
     # `state` has the settings under which each framework runs the call.
     return any(settings.get("double") for settings in case.record.state.values())
 
 
 def _settings_in_double(nudge: InputNudge | None) -> dict[str, Any]:
-    """Return the settings for each framework. They turn autocast and TF32 off, and allow 64 bits in JAX.
+    """Return the settings under which a framework runs a widened case: no autocast, no TF32, and 64 bits in JAX.
 
-    Some nudges also ask the framework to simulate errors in the intermediate values.
+    Some nudges leave the inputs alone, and ask the framework to simulate errors in the intermediate values. The `step`
+    of such a nudge is the eps of the dtype to simulate.
     """
     if nudge is None or not nudge.is_simulated:
         return {"double": True}
@@ -78,6 +80,8 @@ class _NudgedValues:
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
         values = self.original_case.read_input(name)
         dtype = DTYPES[tensor.dtype]
+        # Floats of 8 bits or fewer are left alone. So are dtypes that NumPy can hold only as a structure with named
+        # fields.
         if not dtype.is_float_or_complex or dtype.size < 2 or values.dtype.names:
             return values
         with np.errstate(all="ignore"):
@@ -101,14 +105,16 @@ class _WidenedValues:
 
 
 def values_to_build_from(case: Case, name: str) -> Array:
-    """Return an input's values, to be copied into new memory.
+    """Return an input's values, which the caller will copy into new memory.
 
-    Those of a large widened input are left narrow. The copy converts them, which saves a second array of that size.
+    A large input of a widened case is returned in its original dtype. The caller's copy converts it to double
+    precision, which saves a second array of that size.
     """
     source = case.source
     if isinstance(source, _WidenedValues) and source.nudge is None:
         tensor = case.record.tensors[name]
-        if tensor.count >= _LARGE_INPUT and tensor.dtype == "float64" and tensor.rows is None:
+        # `rows` is set if the case may hold only some of the tensor's rows.
+        if tensor.count >= _LARGE_INPUT_ELEMENT_COUNT and tensor.dtype == "float64" and tensor.rows is None:
             return input_values(source.narrow_case, name)
     return case.read_input(name)
 
@@ -116,20 +122,22 @@ def values_to_build_from(case: Case, name: str) -> Array:
 def input_values(case: Case, name: str) -> Array:
     """Return the values that a kernel finds in an input.
 
-    A PyTorch view may be marked as conjugated or negated while its memory is not. `apply_conj_and_neg_flags` applies
-    the mark.
+    A PyTorch view may have a flag that says that its values are the conjugates or the negatives of those in memory.
+    Such flags are applied here.
     """
     tensor = case.record.tensors[name]
     group = next(group for group in storage_groups(case.record.tensors) if name in group)
     if tensor.has_values or len(group) == 1:
         return apply_conj_and_neg_flags(case.read_input(name), tensor)
-    # Generated tensors that overlap overwrite each other, so their storage has to be built to see what is left.
+    # The case stores no values for this tensor, so they are generated. Generated tensors that overlap overwrite each
+    # other, so their shared memory has to be filled to see which values remain.
     block = HostBlock(group)  # host memory in which the group's tensors lie as they were recorded
     fill_block(block, case.read_input)
     return apply_conj_and_neg_flags(block.read(name), tensor)
 
 
 def _wide_dtype(name: str) -> str:
+    """Return the double-precision dtype for a float or complex dtype. Return any other name unchanged."""
     if name not in DTYPES or not DTYPES[name].is_float_or_complex:
         return name
     return "complex128" if DTYPES[name].kind == "complex" else "float64"
@@ -159,7 +167,7 @@ def _widen_shared_storages(record: Record) -> dict[str, Tensor]:
 
 
 def _is_plain_view(tensor: Tensor) -> bool:
-    """Return whether the tensor lies on whole elements of its storage, and has the values that are stored there."""
+    """Return whether the tensor is aligned to whole elements of its storage, and is neither conjugated nor negated."""
     # `stride_unit` is set only if the strides are not whole numbers of elements. `offset` counts bytes.
     is_on_elements = tensor.stride_unit is None and tensor.offset % DTYPES[tensor.dtype].size == 0
     return is_on_elements and not {"conj", "neg"}.intersection(tensor.traits)

@@ -22,9 +22,9 @@ def test_the_screen_passes_nothing_that_a_close_look_would_fail():
         actual = expected.copy()
         actual.flat[rng.integers(actual.size)] += 10 ** rng.uniform(-7, -2)
         pair = ArrayPair(actual, expected)
-        (window,) = pair.windows()
+        (slices,) = pair.tile_slices()
         with np.errstate(all="ignore"):
-            if QuickPass(pair).max_error(window) is not None:
+            if QuickPass(pair).max_error(slices) is not None:
                 screened += 1
-                assert score_tile(pair, window).error_ratios.max() <= 1
+                assert score_tile(pair, slices).error_ratios.max() <= 1
     assert 100 < screened < 500

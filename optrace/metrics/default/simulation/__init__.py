@@ -1,1 +1,1 @@
-"""Simulating the rounding of a correct kernel. `runs` gets such results, and `noise` compares a kernel with them."""
+"""Simulating the rounding errors of a correct kernel, and comparing a real kernel's errors with them."""

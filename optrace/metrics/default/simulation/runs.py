@@ -1,9 +1,8 @@
 """Getting results from simulated correct kernels, which round every intermediate value to 16 bits.
 
-A *simulated* result is the reference's from float64 inputs, with a random rounding error added to every intermediate
-value. The *truth* is that result with no such errors. An `InputNudge` is a request to run the reference in float64 with
-some change. A `DType` describes a dtype: its `eps` is the distance from 1 to its next value, and its `size` counts
-bytes.
+The *truth* is the reference implementation's result from float64 inputs. A *simulated* result is computed in the same
+way, but with a random rounding error added to every intermediate value. A *nudge* (`InputNudge`) is a request to run
+the reference in float64 with such errors, or with changed inputs.
 """
 
 from collections.abc import Callable
@@ -12,15 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.default.nudges import InputNudge
-from optrace.metrics.default.scale import spread_sample, unmasked_sizes
+from optrace.metrics.default.scale import sizes_ignoring_masks, spread_sample
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _RUN_COUNT = 8
-_LARGER_INPUTS = InputNudge(0, 2.0**-12, "common factor")
-_NOISY_THRESHOLDS = InputNudge(0, DTYPES["bfloat16"].eps, "thresholds")
+# This multiplies every input element by `1 + step`.
+_LARGER_INPUTS = InputNudge(seed=0, step=2.0**-12, kind="common factor")
+# This adds large errors to the values that the op compares or rounds, and to no others.
+_NOISY_THRESHOLDS = InputNudge(seed=0, step=DTYPES["bfloat16"].eps, kind="thresholds")
 _SMALLEST_JUMP = 1e-4  # as a share of the largest value; a reference that works in float32 has less noise
-_MOST_RELATIVE_ERROR = 0.5  # A result that is further off as a whole does not say what the values are.
+_MAX_RELATIVE_ERROR = 0.5  # A result that is further off as a whole says nothing about the true values.
 
 
 class Simulation(NamedTuple):
@@ -32,39 +33,39 @@ class Simulation(NamedTuple):
 
 
 def simulation_nudges(dtype: DType) -> tuple[InputNudge, ...]:
-    """Return the requests from which a `Simulation` is made. There are none unless this is a float of 16 bits."""
+    """Return the nudges from whose results a `Simulation` is made. There are none unless `dtype` is a 16-bit float."""
     if not dtype.is_float_or_complex or dtype.size != 2:
         return ()
     return (*(InputNudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS, _NOISY_THRESHOLDS)
 
 
-def simulate(dtype: DType, truth: Array, result_of: Callable[[InputNudge], Array | None]) -> Simulation | None:
-    """Return the simulated results, given a function that runs the reference for one request.
+def simulate(dtype: DType, truth: Array, run_reference: Callable[[InputNudge], Array | None]) -> Simulation | None:
+    """Return the simulated results, given a function that runs the reference for one nudge.
 
-    There are none if the reference's framework cannot simulate rounding, or if rounding changes the result wholly.
+    Return None if the reference's framework cannot simulate rounding, or if rounding changes the result completely.
     """
     results = []
     for nudge in simulation_nudges(dtype):
         if nudge.kind == "rounding":
-            result = result_of(nudge)
+            result = run_reference(nudge)
             if result is None or result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
                 return None
             results.append(result)
     if all(is_far_off(result, truth) for result in results):
         return None
-    with_larger_inputs = result_of(_LARGER_INPUTS)
+    with_larger_inputs = run_reference(_LARGER_INPUTS)
     if with_larger_inputs is None or with_larger_inputs.shape != truth.shape:
         return None
     with np.errstate(all="ignore"):
         slopes = (with_larger_inputs - truth) / _LARGER_INPUTS.step
-        return Simulation(tuple(results), slopes, _has_jumped(result_of(_NOISY_THRESHOLDS), truth))
+        return Simulation(tuple(results), slopes, _has_jumped(run_reference(_NOISY_THRESHOLDS), truth))
 
 
 def _has_jumped(result: Array | None, truth: Array) -> bool:
-    """Return whether a result differs from the truth by more than noise. A missing one may have done so."""
+    """Return whether a result differs from the truth by more than noise. A missing result counts as different."""
     if result is None or result.shape != truth.shape:
         return True
-    largest = unmasked_sizes(np.nan_to_num(np.atleast_1d(truth), posinf=0, neginf=0), DTYPES["float64"]).max()
+    largest = sizes_ignoring_masks(np.nan_to_num(np.atleast_1d(truth), posinf=0, neginf=0), DTYPES["float64"]).max()
     return not np.allclose(result, truth, 0, _SMALLEST_JUMP * largest, equal_nan=True)
 
 
@@ -73,4 +74,4 @@ def is_far_off(result: Array, truth: Array) -> bool:
     sampled_truth = spread_sample(np.atleast_1d(truth)).astype(np.complex128)
     with np.errstate(all="ignore"):
         errors = spread_sample(np.atleast_1d(result)).astype(np.complex128) - sampled_truth
-        return bool(np.linalg.norm(errors) > _MOST_RELATIVE_ERROR * np.linalg.norm(sampled_truth))
+        return bool(np.linalg.norm(errors) > _MAX_RELATIVE_ERROR * np.linalg.norm(sampled_truth))
