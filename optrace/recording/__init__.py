@@ -1,5 +1,6 @@
-"""Capture: seeing a running program's calls of ops, and writing them down as cases or log lines.
+"""Capture: intercepting a running program's calls of ops, and writing them down as case files or log lines.
 
-The modules at this level load while capture is off, so they import only the standard library. The exceptions are
-`patching` and `json_log`, which load on demand, as do the subpackages.
+Most modules at this level are imported even while capture is off, so they use no library but the standard one.
+`patching` and `json_log` need other libraries, and are imported on demand. So is the code that describes calls and
+writes them down.
 """

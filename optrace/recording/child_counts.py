@@ -1,8 +1,9 @@
-"""The files through which a run's child processes pass their counts to the process that gives the run's summary.
+"""The files through which child processes report what they have recorded, such as their numbers of calls.
 
-The summary process is the one in which capture started. A pool ends its workers without warning, so a child keeps its
-file up to date at all times. The file starts with a page of counters that is mapped into memory, so that counting a
-call takes no system call. Lines of JSON follow, which name the counters and add notes that have no count.
+The process in which capture started is the *summary process*: at exit it reads these files, and prints one summary for
+the whole program. A `multiprocessing` pool may kill its workers without warning, so each child keeps its file up to
+date at all times. The file starts with a page of counters that is mapped into memory, so that counting a call takes no
+system call. Lines of JSON follow. Each line either names a counter, or is a *note*: a fact that needs no count.
 """
 
 import os
@@ -10,17 +11,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-FOLDER_VARIABLE = "GEN_CASE_TALLY"
+FOLDER_VARIABLE = "GEN_CASE_TALLY"  # the environment variable that tells a child the folder for its file
 
 _PAGE_BYTES = 4096
 
-_folder: str | None = None  # in which the children's files are; the first child creates it
-_mapped_pages: list[object] = []  # never closed: by then, the program may have reused the descriptor of one
+_folder: str | None = None  # the folder of the children's files; the first child creates it
+# These are kept so that they are never closed. The program may have closed a page's file descriptor and reused its
+# number, and closing the page would then close a file of the program.
+_mapped_pages: list[object] = []
 _process_token = os.urandom(4).hex()  # tells apart two children that get the same process id, one after the other
 
 
 class ChildCount(NamedTuple):
-    """A count of things of one kind and name. A note that needs no count, such as that an op was called, has 1."""
+    """One entry of a child's file, such as `("dropped", "No space left on device", 3)`. A note has the number 1."""
 
     kind: str
     name: str
@@ -28,7 +31,7 @@ class ChildCount(NamedTuple):
 
 
 def folder_led_by_this_process() -> str:
-    """Return a new path for the folder of the children's files. Its name says that this process gives the summary."""
+    """Return a new path for the folder of the children's files. Its suffix makes this process the summary process."""
     parent = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     return os.path.join(parent, f"optrace-{os.urandom(8).hex()}{_suffix_for(os.getpid())}")
 
@@ -38,7 +41,10 @@ def _suffix_for(pid: int) -> str:
 
 
 def join_run() -> str:
-    """Follow the summary process that this process inherited, or else become it. Return the folder's path."""
+    """Return the path of the folder of the children's files, and choose it if this is the first call.
+
+    A child inherits the path from its parent. A process that inherits none becomes the summary process.
+    """
     global _folder
     _folder = _folder or os.environ.get(FOLDER_VARIABLE) or folder_led_by_this_process()
     return _folder
@@ -59,7 +65,7 @@ def is_process_running(pid: int) -> bool:
     """Return whether this machine has a process with this id that has not ended."""
     try:
         os.kill(pid, 0)  # the signal 0 is not sent: the call only checks that the process exists
-    except PermissionError:  # It is another user's.
+    except PermissionError:  # The process belongs to another user.
         return True
     except (OSError, OverflowError):
         return False
@@ -74,7 +80,7 @@ def _is_zombie(pid: int) -> bool:
 
 
 class ChildCountsFile:
-    """A child's file. Creating one raises `OSError` if the disk refuses it."""
+    """The file of this child process. The constructor creates it, and raises `OSError` if it cannot."""
 
     def __init__(self) -> None:
         import mmap  # not needed while capture is off
@@ -92,7 +98,10 @@ class ChildCountsFile:
         self._counters: dict[tuple[str, str], memoryview] = {}
 
     def counter(self, kind: str, name: str) -> Any:
-        """Return a sequence of one integer, which the summary process reads unless the page is full."""
+        """Return the counter of this kind and name, as a sequence of one integer that the caller may set.
+
+        If the page is full, the result is a plain list, which the summary process will not see.
+        """
         counter = self._counters.get((kind, name))
         if counter is None:
             index = next(self._unused_indices, None)
@@ -105,8 +114,8 @@ class ChildCountsFile:
     def note(self, kind: str, name: str) -> None:
         self._append_line(kind, name, None)
 
-    def is_awaited(self) -> bool:
-        """Return whether the summary process has yet to read this file. If it never will, the file is deleted."""
+    def will_be_read(self) -> bool:
+        """Return whether the summary process will still read this file. If that process has ended, delete the file."""
         if is_summary_process_running():
             return os.path.exists(self._path)
         with suppress(OSError):

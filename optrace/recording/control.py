@@ -1,9 +1,11 @@
-"""Turning capture on and off: from the environment, for the whole process, or for a `with` block.
+"""Turning capture on and off, for the whole process or for a `with` block.
 
-The process and each block have a session, which holds their settings and observers. An observer is told when each call
-begins and ends. A hook is an adapter's code that sees all the ops of one framework, with no need for decorators.
+The process and each block have a *session*, which holds their settings and their observers. An observer is an object
+that is told when each call of an op begins and ends. A hook is code that sees all the ops of a framework such as
+PyTorch, with no need for decorators.
 
-Mode 0 is off, mode 1 writes cases without values, mode 2 writes cases with values, and mode 3 writes log lines.
+Mode 0 is off, mode 1 writes cases without the tensors' values, mode 2 writes cases with values, and mode 3 writes log
+lines.
 """
 
 from __future__ import annotations
@@ -50,7 +52,10 @@ def start_from_environment() -> None:
 
 
 def observe_process(observer: ExtraObserver) -> None:
-    """Pass the calls of all threads to `observer` from here on, in any mode, with the settings of the environment."""
+    """Pass the calls of all threads to `observer` from now on, even in mode 0.
+
+    The `GEN_CASE*` variables say which calls are selected.
+    """
     _process_observers.append(observer)
     _start_run()
 
@@ -62,7 +67,8 @@ def _start_run() -> None:
     if settings is None:
         return
     _start_process_session(settings)
-    # Child processes belong to this run and write to this folder, whichever directory they start in.
+    # Child processes get the same name for the run, and report their counts to the same summary. They also write to the
+    # same paths, whichever directory they start in.
     os.environ[identity.RUN_VARIABLE] = identity.run_name()
     os.environ[child_counts.FOLDER_VARIABLE] = child_counts.join_run()
     os.environ["GEN_CASE_DIR"] = settings.dir
@@ -78,7 +84,7 @@ def set_mode(mode: int) -> None:
 
 @deferring_signals_and_forks
 def _change_process_mode(mode: int) -> None:
-    report_unrecorded_compiled_runs()  # They count for the session that is ending.
+    report_unrecorded_compiled_runs()  # ops that compiled code has run so far belong to the session that is ending
     if mode == 0 and not _process_observers:
         stack.turn_off()
         return
@@ -88,9 +94,10 @@ def _change_process_mode(mode: int) -> None:
 
 
 def stop_without_summary(keep_variables: bool) -> None:
-    """End the process's session with no summary. Unless `keep_variables`, child processes start without one too.
+    """End the process's session, and print no summary of it at exit.
 
-    optrace's own commands call this, since they are often started from a shell that still has GEN_CASE set.
+    Unless `keep_variables` is true, this also unsets GEN_CASE, so that child processes do not record either. The
+    `optrace` command calls this, since it is often started from a shell that still has GEN_CASE set.
     """
     stack.turn_off()
     _process_observers.clear()
@@ -110,12 +117,17 @@ def capture(
     ranks: NumbersLike = None,
     stats: bool | None = None,
 ) -> AbstractContextManager[None]:
-    """Record the calls of this thread or task inside a `with` block. Mode 0 pauses.
+    """Record the calls of this thread or asyncio task inside a `with` block. Mode 0 pauses the recording.
 
-    `ops` has the names or patterns of the ops to record, and `hooks` names frameworks whose own ops are recorded.
-    `steps`, `modules` and `ranks` choose where to record, as in "150-152,900", "layers.3;-attn" and 0.
-    With `stats`, modes 1 and 3 log a fingerprint of each result: a few numbers that stand for its values.
-    What is not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
+    Cases go to the folder `gen_case` in `dir`. `ops` has the names or patterns of the ops to record, and `hooks` names
+    frameworks whose built-in ops are recorded too.
+
+    Three arguments limit where calls are recorded. `steps` chooses turns of the program's main loop, as in
+    "150-152,900". `modules` chooses layers of the model, as in "layers.3;-attn", where `-` leaves one out. `ranks`
+    chooses processes of a distributed job.
+
+    With `stats`, modes 1 and 3 log a few statistics of each result, such as its norm and its hash. An argument that is
+    not given comes from the enclosing block, or else from the `GEN_CASE*` variables.
     """
     start_deferring_signals_and_forks()
     overrides = {"mode": checked_mode(mode), **_checked_overrides(dir, ops), **checked_scope(steps, modules, ranks)}
@@ -134,9 +146,10 @@ def observe(
     modules: ModulesLike = None,
     ranks: NumbersLike = None,
 ) -> AbstractContextManager[None]:
-    """Pass the calls of this thread or task to `observer` inside a `with` block, beside any capture that is on.
+    """Pass the calls of this thread or asyncio task to `observer` inside a `with` block.
 
-    The other arguments are those of `capture`, and apply to that capture too.
+    Any capture that is on goes on recording. The other arguments mean the same as for `capture`, and inside the block
+    they apply to that recording too.
     """
     start_deferring_signals_and_forks()
     overrides = _checked_overrides(dir, ops) | checked_scope(steps, modules, ranks)
@@ -144,7 +157,7 @@ def observe(
 
 
 def _checked_overrides(dir: str | os.PathLike[str] | None, ops: MaskLike) -> dict[str, Any]:
-    """Return the fields of `Settings` for those of these arguments that are not None. Raises `UsageError`."""
+    """Return the arguments that are not None as fields of `Settings`. Raises `UsageError` if one is not valid."""
     overrides = {}
     if dir is not None:
         overrides["dir"] = absolute_path(dir)
@@ -155,6 +168,7 @@ def _checked_overrides(dir: str | os.PathLike[str] | None, ops: MaskLike) -> dic
 
 @contextmanager
 def _observer_block(observer: ExtraObserver, overrides: dict[str, Any], hooks: list[Hook]) -> Iterator[None]:
+    """Run a block with the enclosing session's settings and observers, these overrides, and one more observer."""
     outer = stack.current_session()
     settings = replace(outer.settings, **overrides) if outer else _read_settings(mode=0, **overrides)
     outer_observers = outer.extra_observers if outer else ()
@@ -168,7 +182,8 @@ def load_hook(framework: str) -> Hook:
         hook = adapters.hook(framework)
     except Unsupported as error:
         raise UsageError(str(error)) from None
-    # With the hook's module known, an exception that a signal handler raises inside it can be passed to the program.
+    # A framework may drop an exception that a signal handler raises inside a hook. optrace prevents that for the
+    # modules in this set.
     hook_module_names.add(getattr(hook, "__name__", hook.attach.__module__))
     return hook
 
@@ -202,9 +217,10 @@ def _session_block(
     if settings and (settings.mode or extra_observers):
         start_counting_steps(for_whole_process=False)
     session = Session(settings, extra_observers) if settings else None
-    report_unrecorded_compiled_runs()  # compiled code that has run so far counts for the enclosing session
+    report_unrecorded_compiled_runs()  # ops that compiled code has run so far belong to the enclosing session
     with ExitStack() as block:
-        block.callback(switch_recording_for_step)  # The enclosing session may need the hooks on, or off.
+        # Hooks are off during the steps that no session records. After the block, the enclosing session decides again.
+        block.callback(switch_recording_for_step)
         block.enter_context(stack.using_session(session))
         if session is not None and session.is_active:
             for hook in hooks:

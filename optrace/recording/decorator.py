@@ -44,9 +44,9 @@ def op(
     """Mark a function as an op, whose calls are recorded while capture is on.
 
     `args` maps parameter names to hints: `Arg` objects that say, for example, that the op writes an argument. It may
-    also be a function of the call's arguments that returns such a mapping. `criteria` are limits on the error, which
-    judge the op's cases in place of the default. A `random` op's outputs are not compared. `meta` has notes to save
-    in each case.
+    also be a function of the call's arguments that returns such a mapping. `criteria` are limits on the error of the
+    op's results, as in `{"diff1": 3e-3}`. Replay then uses them in place of its default comparison. Set `random` if the
+    op draws random numbers, so that replay does not compare its output values. `meta` has notes to save in each case.
     """
     if unknown:
         raise UsageError(f"op() takes args, criteria, random and meta, not {', '.join(unknown)}")
@@ -57,49 +57,55 @@ def op(
         if isinstance(function, classmethod | staticmethod):
             return type(function)(decorate(function.__func__))
         try:
-            # This is the adapter's part that can launch `function`, if that is a kernel object such as Triton's.
-            kernels = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
+            # If `function` is a kernel object such as Triton's, this is the code that knows how to record its launches.
+            kernel_adapter = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
         except FrameworkTooOld as error:
             notices.warn_once(f"{error}, so its kernels are not recorded")
             return function
-        if not (kernels or callable(function)) or isinstance(function, type):
+        if not (kernel_adapter or callable(function)) or isinstance(function, type):
             raise UsageError(f"@optrace.op needs a function, not {function!r}")
-        source = kernels.function_of(function) if kernels else function
-        # `spec` is an `Op`: the description of the op, with its name, its parameters and these options.
-        spec = op_of_function(source, name if isinstance(name, str) else None)
-        spec.hints = args or {}
-        spec.criteria = thresholds
-        spec.random = random
-        spec.meta = meta or {}
-        _check_hints(spec, source)
-        return kernels.record(function, spec, dispatcher) if kernels else _wrap(function, spec)
+        python_function = kernel_adapter.function_of(function) if kernel_adapter else function
+        description = op_of_function(python_function, name if isinstance(name, str) else None)
+        description.hints = args or {}
+        description.criteria = thresholds
+        description.random = random
+        description.meta = meta or {}
+        _check_hints(description, python_function)
+        if kernel_adapter:
+            return kernel_adapter.record(function, description, dispatcher)
+        return _wrap(function, description)
 
     if name is None or isinstance(name, str):
         return decorate
     return decorate(name)  # `@optrace.op` without parentheses passes the function in place of a name
 
 
-def _wrap(function: Any, spec: Op) -> Any:
-    """Return a closure around a plain function, since compilers can trace one, or a proxy around another callable."""
+def _wrap(function: Any, description: Op) -> Any:
+    """Return a wrapper that records the calls of `function`.
+
+    A plain function gets a closure, since compilers can trace one. Any other callable gets a proxy object, which keeps
+    the callable's attributes usable.
+    """
     if isinstance(function, FunctionType):
-        return wrap_in_closure(function, spec, dispatcher)
-    from optrace.recording.wrapping.proxy import OpProxy, PartialProxy  # Only this needs wrapt, which it imports.
+        return wrap_in_closure(function, description, dispatcher)
+    from optrace.recording.wrapping.proxy import OpProxy, PartialProxy  # imports wrapt, which is slow to load
 
     if isinstance(function, partial):
-        return PartialProxy(function, spec, dispatcher)
-    return OpProxy(function, spec, dispatcher)
+        return PartialProxy(function, description, dispatcher)
+    return OpProxy(function, description, dispatcher)
 
 
-def _check_hints(spec: Op, function: Any) -> None:
+def _check_hints(description: Op, function: Any) -> None:
     """Raise `UsageError` if a hint is not an `Arg`, or is for a parameter that the function does not have."""
-    if callable(spec.hints) or not spec.hints:
+    if callable(description.hints) or not description.hints:
         return
     parameters = parameters_of(function)
     is_variadic = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values())
     takes_any_name = is_variadic or not parameters
-    for path, hint in spec.hints.items():
+    for path, hint in description.hints.items():
+        # A hint may be for a part of an argument, as in `xs[0]` or `batch.ids`, or for the "result".
         name = path.replace("[", ".").partition(".")[0]
         if not isinstance(hint, Arg):
-            raise UsageError(f"{spec.name}: the hint for {path} must be an optrace.Arg, not {hint!r}")
+            raise UsageError(f"{description.name}: the hint for {path} must be an optrace.Arg, not {hint!r}")
         if not takes_any_name and name != "result" and name not in parameters:
-            raise UsageError(f"{spec.name} has no parameter {name!r}{did_you_mean(name, parameters)}")
+            raise UsageError(f"{description.name} has no parameter {name!r}{did_you_mean(name, parameters)}")

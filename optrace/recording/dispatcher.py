@@ -1,48 +1,47 @@
-"""Where optrace meets the user's program: it runs each call of an op, and passes the call to the observers.
+"""Running each of the program's calls of an op, and passing the call to the observers, which write it down.
 
-An observer is told when each call begins and ends, and writes it down. A session has the settings and the observers of
-the process, or of one `capture` block. It may also have an interceptor, which may change the function that a call runs.
-A hook is an adapter's code that sees all the ops of one framework.
+A session holds the settings and the observers of the whole process, or of one `with optrace.capture(...)` block. It may
+also hold an interceptor: an object that can replace the function which a call runs, as `optrace watch` does. Calls come
+here from the decorator `@optrace.op`, or from a hook, which is code that sees all the ops of a framework such as
+PyTorch.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers are deferred while
-optrace works, so an exception that is caught here is never the program's own.
+optrace works, so an exception that is caught here never comes from the program.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optrace.model.mask import OpSelection
 from optrace.model.op import Op
 from optrace.recording.isolation import forks, signals
 from optrace.recording.isolation.deferring import deferring_signals_and_forks
-from optrace.recording.isolation.places import CodePlace, counts_as_work_of
-from optrace.recording.losses import pending_notes, report_dropped, write_pending_notes
+from optrace.recording.isolation.work_owner import WorkOwner, counts_as_work_of
+from optrace.recording.losses import log_missing_calls, missing_calls_to_log, report_dropped
 from optrace.recording.op_frames import OpFrame
 from optrace.runtime import stack
 from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
 
-if TYPE_CHECKING:
-    pass
-
-_NO_BLOCK: Any = object()  # stands for the block's session in a thread or task that has entered no `capture` block
+# The default for `stack.block_session`, which is unset in a thread or asyncio task that is in no `capture` block.
+_NO_BLOCK: Any = object()
 
 
 class Dispatcher:
-    """Runs and records ops for the decorator and for hooks. It uses the session of the current thread or task."""
+    """Runs calls of ops, and records them in the session of the current thread or asyncio task."""
 
     def __init__(self, hook_thread: int | None = None) -> None:
-        """The dispatcher for the hooks of a `capture` block is given the thread that has entered that block."""
+        """`hook_thread` is given for the hook of a `capture` block. It is the id of the thread that entered it."""
         self._hook_thread = hook_thread
 
     def wants(self, op: Op) -> bool:
         """Return whether the current session's settings select the op for recording."""
         session = stack.block_session.get(_NO_BLOCK)
         if session is _NO_BLOCK:
-            # A thread that Python started uses the process's session. One that a framework started, as for a backward
-            # pass, uses the session of the thread that waits for it.
+            # A thread that Python started uses the process's session. A thread that a framework started, as for a
+            # backward pass, uses the session of the thread that waits for it.
             if self._hook_thread is None and stack.is_python_thread.get():
                 session = stack.process_session
             else:
@@ -62,13 +61,13 @@ class Dispatcher:
         module: str = "",
         params: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Return `function(*args, **kwargs)`, and pass the call to the observers if it is selected.
+        """Return `function(*args, **kwargs)`, and pass the call to the observers if the settings select it.
 
-        `caller` is the Python frame that made the call, and `module` is the place in the model, such as "layers.3.mlp".
-        `params` are named values to record beside the arguments.
+        `caller` is the Python frame that made the call. `module` is the path of the model's layer that is running, such
+        as "layers.3.mlp". `params` are named values that are recorded with the call, but are not passed to `function`.
         """
-        __tracebackhide__ = True
-        frame = OpFrame()
+        __tracebackhide__ = True  # tells pytest to leave this function out of tracebacks
+        frame = OpFrame()  # this call's entry on optrace's stack of running ops
         try:
             function = self._enter(frame, op, function, args, kwargs, caller, module, params)
             if signals.deferred_handlers:
@@ -116,7 +115,10 @@ class Dispatcher:
         kwargs: dict[str, Any],
         caller: FrameType | None,
     ) -> tuple[Any, int | None]:
-        """Record the call that makes a generator. Return the generator, and the number for `push_unrecorded_op`."""
+        """Record the call that makes a generator. Return the generator, and the call's number in the log.
+
+        If the call is not recorded, the number is that of the nearest recorded call around it, or None.
+        """
         frame = OpFrame()
         try:
             function = self._enter(frame, op, function, args, kwargs, caller, "", None)
@@ -124,9 +126,9 @@ class Dispatcher:
         except BaseException as raised:
             frame.leave(None, raised)
             raise
-        return frame.leave(generator), frame.recorded_number
+        return frame.leave(generator), frame.nearest_recorded_number
 
-    @counts_as_work_of(CodePlace.OPTRACE)
+    @counts_as_work_of(WorkOwner.OPTRACE)
     def _enter(
         self,
         frame: OpFrame,
@@ -138,9 +140,10 @@ class Dispatcher:
         module: str,
         params: Mapping[str, Any] | None,
     ) -> Callable[..., Any]:
-        """Fill and push the call's frame, and tell the observers that it begins. This is one function for speed.
+        """Put the call's `frame` on the stack of running ops, and tell the observers that the call begins.
 
-        Returns the function to run, which only an interceptor changes.
+        Returns the function to run, which is `function` unless an interceptor has replaced it. For speed, this method
+        is not split into smaller ones.
         """
         parent = stack.top_frame.get()
         while parent is not None and parent.is_done:
@@ -151,17 +154,17 @@ class Dispatcher:
                 session = stack.process_session
             else:
                 session, parent = stack.surroundings_outside_blocks(self._hook_thread)
-        parent_number = None if parent is None else parent.recorded_number
+        parent_number = None if parent is None else parent.nearest_recorded_number
 
         frame.op = op
         frame.parent = parent
         frame.call = None
         frame.interception = None
-        frame.recorded_number = parent_number
+        frame.nearest_recorded_number = parent_number
         frame.is_inside_optrace = True
         frame.is_done = False
         stack.top_frame.set(frame)
-        if parent is not None and parent.is_inside_optrace:
+        if parent is not None and parent.is_inside_optrace:  # optrace itself has called the op, so it is not recorded
             return function
 
         if session is not None:
@@ -169,30 +172,31 @@ class Dispatcher:
                 if forks.forking_threads:
                     forks.wait_for_forks()
                 selection = session.selection_by_op.get(op.name) or session.select_op(op)
-                is_chosen = selection.selected
-                # Find the call's module, unless a hook has done that, or the current step or rank is not recorded. An
-                # op that is not chosen needs it too, since the ops of the backward pass get their module from it.
+                is_wanted = selection.selected
+                # Find the layer in which a decorated op runs, unless `--steps` or `--ranks` leaves out all calls for
+                # now. An unwanted op needs its layer too, since the ops of its backward pass get the same layer.
                 if (
                     stack.find_module is not None
-                    and op.framework is None
+                    and op.framework is None  # a hook finds the layer for a framework's ops
                     and not module
                     and not session.is_outside_chosen_steps
                 ):
                     module = stack.find_module(caller)
-                # A tap is an op that only records one value under a name.
-                if not module and type(op) is TapOp:  # Outside all modules, its name is its place in the model.
+                # A tap is an op that only records one value under a name. Outside all layers, that name is its path.
+                if not module and type(op) is TapOp:
                     module = op.name
-                if session.is_module_chosen is not None and is_chosen:
-                    is_chosen = session.is_module_chosen(module)
-                if session.interceptor is not None and is_chosen:
+                if session.is_module_chosen is not None and is_wanted:
+                    is_wanted = session.is_module_chosen(module)
+                if session.interceptor is not None and is_wanted:
                     interception = frame.interception = session.interceptor.begin(
                         op, function, args, kwargs, params, caller, module, session.settings
                     )
                     if interception is not None:
                         function = interception.function
-                    is_chosen = session.has_observers
-                # An op inside another op is recorded only if it was selected by name, or if all such ops are wanted.
-                if is_chosen and (
+                    is_wanted = session.has_observers
+                # An op inside another op is recorded if the user has selected it by name or wants all nested ops. It is
+                # also recorded if it is a tap, or if all the ops around it are whole layers of the model.
+                if is_wanted and (
                     parent is None
                     or selection.by_exact_name
                     or session.settings.records_nested_ops
@@ -201,9 +205,10 @@ class Dispatcher:
                     observers = session.observers or session.load_observers()
                     call = observers.begin(op, function, args, kwargs, params, selection, caller, module, parent_number)
                     frame.call = call
-                    frame.recorded_number = call.number
-                    if pending_notes:  # the disk works again, so the calls that were lost earlier can be noted there
-                        write_pending_notes()
+                    frame.nearest_recorded_number = call.number
+                    # Writing works again, so the log can now count the calls that could not be recorded earlier.
+                    if missing_calls_to_log:
+                        log_missing_calls()
             except BaseException as error:
                 report_dropped(session.settings, op.name, error)
                 if not isinstance(error, Exception):

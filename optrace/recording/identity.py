@@ -1,6 +1,7 @@
-"""Which run and rank this process belongs to.
+"""Which run this process belongs to, and which rank it has.
 
-A run is one execution of a program, with all of its child processes and ranks.
+A run is one execution of a program, with all of its processes. A rank is the number of a process in a distributed job.
+A launcher is a program that starts the processes of such a job, such as torchrun.
 """
 
 import os
@@ -11,19 +12,19 @@ from functools import cache
 from optrace.runtime import adapters
 
 # The variables through which `optrace run` instructs the processes of its program.
-RUN_VARIABLE = "GEN_CASE_RUN"
-HOOKS_VARIABLE = "GEN_CASE_HOOKS"  # the frameworks whose own ops are all recorded
-PATCHES_VARIABLE = "GEN_CASE_PATCH"  # the functions to replace with wrappers that record their calls
+RUN_VARIABLE = "GEN_CASE_RUN"  # the name of the run
+HOOKS_VARIABLE = "GEN_CASE_HOOKS"  # the `--hook` options: the frameworks whose built-in ops are recorded
+PATCHES_VARIABLE = "GEN_CASE_PATCH"  # the `--patch` options: the library functions whose calls are recorded
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 @cache
 def run_name() -> str:
-    """Return the name of this run. Children inherit it through a variable, and ranks get it from their launcher."""
+    """Return the name of this run: the parent's, or else the launcher's name for the job, or else a new name."""
     if inherited := os.environ.get(RUN_VARIABLE):
         return inherited
-    # A launcher is a program that starts a job's ranks, such as torchrun. An adapter may know its name for the job.
+    # Ask each framework whose launcher optrace knows. The name is empty unless that launcher started this process.
     for framework in adapters.supported_frameworks("launcher"):
         if job := adapters.launcher(framework).job_name():
             return job
@@ -31,7 +32,7 @@ def run_name() -> str:
 
 
 def first_pid_of(run: str) -> int | None:
-    """Return the id of the process that began the run, if the run has a name that `run_name` made up."""
+    """Return the id of the process that began the run. Return None unless `run_name` generated the run's name."""
     match = re.fullmatch(r"\d{8}T\d{6}-[0-9a-f]{4}-(\d+)", run)
     return int(match[1]) if match else None
 

@@ -1,8 +1,11 @@
-"""The GEN_CASE_LOG file, which has one JSON object on each line.
+"""The log file that the user names in GEN_CASE_LOG, which has one JSON object on each line.
 
-Warnings and the summary are logged here, through structlog. The logger is given all of its configuration, so the
-program's own structlog setup neither affects it nor is affected. This module also keeps the writers that add the lines
-about calls to the same file. A run is a program with its child processes and ranks.
+Warnings and the summary at exit are written to it through structlog. The logger gets all of its configuration from
+here, so it is independent of how the program sets up structlog. The lines about calls go to the same file through an
+`EventLogWriter`, of which this module keeps one for each path.
+
+A run is one execution of a program, with all its child processes. `max_bytes` is the most disk space that the run may
+use.
 """
 
 import atexit
@@ -27,17 +30,18 @@ _writers: dict[str, EventLogWriter] = {}  # by path
 
 
 def open_log(path: str, max_bytes: int | None = None) -> EventLogWriter:
-    """Return this process's writer of calls to the log file, and try to write the line that names its run."""
+    """Return this process's writer for the log file, and try to write the first line, which names the run."""
     for other_writer in list(_writers.values()):
-        other_writer.close()  # A program may log to thousands of files in turn.
+        other_writer.close()  # This frees its file descriptor. A program may log to thousands of files in turn.
     writer = writer_for(path, max_bytes)
-    with suppress(OSError):  # Each call tries again, and is reported as dropped if that fails.
+    # If this fails, the writer tries again for each call. A call that it cannot log is then reported to the user.
+    with suppress(OSError):
         writer.start()
     return writer
 
 
 def note_missing(path: str, max_bytes: int | None, reason: str, op: str) -> None:
-    """Count, in the log file, one call of `op` that was not logged. If this raises, the call was not counted."""
+    """Count, in the log file, one call of `op` that could not be logged. If this raises, nothing was counted."""
     writer_for(path, max_bytes).note_missing(reason, op)
 
 
@@ -46,7 +50,7 @@ def writer_for(path: str, max_bytes: int | None) -> EventLogWriter:
     path = _fill_in_path(path)
     process = ProcessInfo(identity.run_name(), identity.rank())
     folder = os.path.dirname(os.path.realpath(path))
-    # The budget is the disk space that the whole run may take. An account charges one folder's writes to it.
+    # The budget is the disk space that the whole run may use. A `DiskAccount` counts one folder's writes against it.
     budget = budget_for(process.run, max_bytes, folder)
     if path not in _writers:
         _writers.setdefault(path, EventLogWriter(path, process, DiskAccount(folder, budget)))
@@ -74,15 +78,15 @@ def log_event(path: str, event: str, **fields: Any) -> None:
 
 
 def _render_json(_logger: "WrappedLogger", _level: str, fields: "EventDict") -> bytes:
-    """Return an event as compact JSON. Its name comes first, as it does on the lines about calls."""
+    """Return an event as compact JSON. The key "event" comes first, as it does on the lines about calls."""
     return encode_json({"event": fields["event"], **fields})
 
 
 def _close_logs() -> None:
-    """Close the logs.
+    """Close the log files.
 
-    The run's first process also deletes the ledger, the file that counts the disk space used by the run, if that would
-    be left among the user's files.
+    The run's processes count the disk space that they use in a file called the ledger. If that file would be left among
+    the user's files, the process in which capture started deletes it.
     """
     for writer in list(_writers.values()):
         writer.close()

@@ -1,6 +1,7 @@
-"""The recorder's messages to the user: its warnings and its summary.
+"""The messages that capture gives to the user: warnings, and the summary at exit of what was recorded.
 
-They go to the GEN_CASE_LOG file of the capture that started last, or else to stderr.
+They go to the log file that `send_to` was last given, which the user names in GEN_CASE_LOG. Without a log file, they go
+to stderr.
 """
 
 import sys
@@ -23,7 +24,10 @@ def log_path() -> str | None:
 
 
 def say(event: str, message: str, **fields: Any) -> None:
-    """Write a message to the log file, or to stderr if there is none or it fails. Only the file gets the `fields`."""
+    """Write a message to the log file, or to stderr if there is no log file or the write fails.
+
+    `event` is the kind of message, such as "warning". It and the `fields` are written only to the log file, as JSON.
+    """
     message = message.encode(errors="replace").decode()
     if _log_path:
         with suppress(OSError, ValueError):

@@ -1,7 +1,8 @@
-"""Capturing a program that has no decorators, by changing its libraries as they are imported.
+"""Recording a program that has no `@optrace.op` decorators, by changing its libraries as they are imported.
 
-A hook is an adapter's code that sees all ops of a framework. A patch applies `@optrace.op` to the functions of a module
-that match a pattern.
+This does the work of two options of `optrace run`. `--hook FRAMEWORK` attaches a hook, which is code that sees all the
+ops of a framework such as PyTorch. `--patch MODULE:GLOB` applies `@optrace.op` to the functions of a module that match
+a pattern.
 """
 
 import atexit
@@ -29,16 +30,16 @@ def install_from_environment() -> None:
     """Prepare the hooks and patches that `optrace run` asked for. Each process of the program calls this first."""
     for name in identity.read_list(identity.HOOKS_VARIABLE):
         wrapt.register_post_import_hook(partial(_attach_hook, name), adapters.framework_of_hook(name))
-    for target in identity.read_list(identity.PATCHES_VARIABLE):
-        module_name, pattern = parse_patch(target)
-        wrapt.register_post_import_hook(partial(_patch_module, target, pattern), module_name)
+    for patch_option in identity.read_list(identity.PATCHES_VARIABLE):
+        module_name, pattern = parse_patch(patch_option)
+        wrapt.register_post_import_hook(partial(_patch_module, patch_option, pattern), module_name)
 
 
-def parse_patch(target: str) -> tuple[str, str]:
+def parse_patch(patch_option: str) -> tuple[str, str]:
     """Return the module's name and the pattern in a `--patch` option. Raises `UsageError` if either is missing."""
-    module_name, _, pattern = (part.strip() for part in target.partition(":"))
-    if not module_name or not pattern or ";" in target:
-        raise UsageError(f"a patch is MODULE:GLOB, as in 'scipy.signal:*conv*', not {target!r}")
+    module_name, _, pattern = (part.strip() for part in patch_option.partition(":"))
+    if not module_name or not pattern or ";" in patch_option:
+        raise UsageError(f"a patch is MODULE:GLOB, as in 'scipy.signal:*conv*', not {patch_option!r}")
     return module_name, pattern
 
 
@@ -47,20 +48,23 @@ def _attach_hook(name: str, _module: ModuleType) -> None:
     # The hook hands the ops of all threads to `dispatcher`, which runs and records them.
     _attached_hooks.enter_context(load_hook(name).attach(dispatcher, everywhere=True))
     atexit.register(_attached_hooks.close)
-    switch_recording_for_step()
+    switch_recording_for_step()  # turns the hook off for now, if `--steps` leaves out the current turn of the main loop
     run_summary.note("used hook", name)  # the summary at exit names the hooks and patches that were not used
 
 
 @deferring_signals_and_forks
-def _patch_module(target: str, pattern: str, module: ModuleType) -> None:
-    """Turn what matches the pattern into ops. `conv*` matches functions, and `Conv*.forward` matches methods."""
+def _patch_module(patch_option: str, pattern: str, module: ModuleType) -> None:
+    """Apply `@optrace.op` to the module's members that match the pattern.
+
+    A pattern such as `conv*` matches functions, and one such as `Conv*.forward` matches methods.
+    """
     class_pattern, _, function_pattern = pattern.rpartition(".")
     owners = _matching_classes(module, class_pattern) if class_pattern else {module.__name__: module}
     for owner_name, owner in owners.items():
         for name, value in _matching_members(owner, function_pattern).items():
-            if _is_patchable(value, module, is_method=bool(class_pattern), is_named=name == function_pattern):
+            if _is_patchable(value, module, is_method=bool(class_pattern), is_exact_name=name == function_pattern):
                 setattr(owner, name, op(f"{owner_name}.{name}")(value))
-                run_summary.note("used patch", target)
+                run_summary.note("used patch", patch_option)
 
 
 def _matching_classes(module: ModuleType, pattern: str) -> dict[str, Any]:
@@ -70,7 +74,7 @@ def _matching_classes(module: ModuleType, pattern: str) -> dict[str, Any]:
 
 
 def _matching_members(owner: Any, pattern: str) -> dict[str, Any]:
-    """Return the members that match the pattern, by name. Private ones need a pattern that starts with `_`."""
+    """Return the members that match the pattern, by name. A name with a leading `_` needs a pattern with one too."""
     members = {}
     for name, value in vars(owner).items():
         if fnmatchcase(name, pattern) and (pattern.startswith("_") or not name.startswith("_")):
@@ -78,16 +82,16 @@ def _matching_members(owner: Any, pattern: str) -> dict[str, Any]:
     return members
 
 
-def _is_patchable(value: Any, module: ModuleType, is_method: bool, is_named: bool) -> bool:
-    """Return whether a member should become an op. `is_named` says that its exact name was given, with no wildcard."""
-    if hasattr(value, "__optrace_op__") or isinstance(value, type):
+def _is_patchable(value: Any, module: ModuleType, is_method: bool, is_exact_name: bool) -> bool:
+    """Return whether a member should become an op. `is_exact_name` says that the pattern is the member's name."""
+    if hasattr(value, "__optrace_op__") or isinstance(value, type):  # It is an op already, or a class.
         return False
     if is_method:
         return isinstance(value, FunctionType | classmethod | staticmethod)
-    # A wildcard means the library's own functions, and not those that it imported from other packages.
+    # A wildcard matches only the functions that the library defines, and not those that it imports from other packages.
     defining_module = getattr(value, "__module__", None) or module.__name__
     is_from_library = _package_of(defining_module).startswith(_package_of(module.__name__))
-    return callable(value) and (is_named or is_from_library)
+    return callable(value) and (is_exact_name or is_from_library)
 
 
 def _package_of(module_name: str) -> str:

@@ -1,7 +1,9 @@
-"""The recorder's state for one period of capture: a `capture` block, or the process between two changes of mode.
+"""The state of one period of capture: one `with optrace.capture(...)` block, or the process under one mode.
 
-An observer is an object that is told when each call begins and ends, and that writes it down, for example as a case. A
-mask is a list of op names and patterns, as in GEN_CASE_OP_NAME. A step is one turn of the program's main loop.
+An observer is an object that is told when each call begins and ends, and that writes the call down. The user chooses
+the ops to record with a *mask*, which is a list of op names and patterns. The user may also choose a *scope*: some
+steps (turns of the program's main loop), some modules (layers of the model), and some ranks (processes of a distributed
+job).
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.gate import ScopeGate
 from optrace.recording.choosing.step_signal import step_signal
 from optrace.recording.isolation.deferring import deferring_signals_and_forks
-from optrace.recording.losses import report_invisible_call
+from optrace.recording.losses import report_unseen_call
 from optrace.recording.observers.interceptor import CallInterceptor
 from optrace.recording.settings import Settings
 from optrace.recording.summary_data import run_summary
@@ -39,8 +41,9 @@ _sessions: WeakSet[Session] = WeakSet()
 class Session:
     """A set of settings, the ops that their mask selects, and the observers that get the calls of those ops.
 
-    The mode decides which of optrace's own observers there are. `extra_observers` come after those, in any mode.
-    If some of them are interceptors, which get the calls themselves and not descriptions, the last one is used.
+    `settings.mode` decides which built-in observers there are, and mode 0 has none. The `extra_observers` are added in
+    any mode. One of them may be an interceptor, which can replace the function that a call runs, as `optrace watch`
+    does. If there are several interceptors, only the last one is used.
     """
 
     def __init__(self, settings: Settings, extra_observers: tuple[ExtraObserver, ...] = ()) -> None:
@@ -58,20 +61,22 @@ class Session:
         self._lock = threading.Lock()
         _sessions.add(self)
         if settings.mode:  # mode 0 is off
-            # These fix the run's name and the process that gives its summary, so that forked children share them.
+            # Choose now the name of this run of the program, and the process that prints the summary at exit. Children
+            # that are forked later then inherit both choices.
             identity.run_name()
             child_counts.join_run()
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
             run_summary.add_settings(settings)
         if self.is_active:
             let_compiled_code_report_calls(settings.inside_jit)
-        scope = settings.scope  # the steps, modules and ranks that the user has chosen
+        scope = settings.scope
+        # The gate is open while the current step and rank are in the scope. Without a scope there is no gate.
         self._gate = ScopeGate(scope) if scope and self.is_active else None
-        # This tells whether the calls in a module are recorded, given its path. It is None if all are.
+        # This function takes a module's path, and returns whether its calls are recorded. None means that all are.
         self.is_module_chosen = self._gate.is_module_chosen if self._gate and scope.modules else None
-        self.follow_step(StepSource.NOTHING)
-        if self._gate and scope.steps.has_signal:
-            step_signal.listen()  # sets the handler of SIGUSR2, which asks for the next step to be recorded
+        self.switch_for_current_step(step_source=StepSource.NOTHING)
+        if self._gate and scope.steps.has_signal:  # `--steps signal` records the step that follows each SIGUSR2
+            step_signal.listen()
             if not step_signal.is_listening:
                 notices.warn_once("--steps signal works only if capture starts in the main thread")
 
@@ -80,13 +85,19 @@ class Session:
         """Whether the user's choice of steps or ranks leaves out all calls for now."""
         return self._gate is not None and self._gate.is_outside_chosen_steps
 
-    def follow_step(self, step_source: StepSource) -> None:
-        """Start or stop recording, as the current step requires. `step_source` says what the steps are counted by."""
+    def switch_for_current_step(self, step_source: StepSource) -> None:
+        """Start or stop recording, depending on whether the current step is in the scope.
+
+        `step_source` is the kind of event by which the steps are counted, such as an optimiser's updates.
+        """
         if self._gate is not None and self._gate.refresh(step_source):
             self.selection_by_op = {}
 
     def note_recount(self, start_time: int) -> None:
-        """Note that the steps which were counted since this time, in nanoseconds, are all part of step 0."""
+        """Write to the logs that all the calls since `start_time`, in nanoseconds, belong to step 0.
+
+        That happens when a better way to count steps appears, such as the program's first call of `optrace.step()`.
+        """
         if self.observers is None:
             return
         from optrace.recording.choosing.logged_scope import log_recount  # imports NumPy
@@ -96,9 +107,9 @@ class Session:
     @deferring_signals_and_forks
     def select_op(self, op: Op) -> OpSelection:
         """Decide whether the op's calls are recorded, and keep the answer in `selection_by_op`."""
-        # An `on_request` op, such as a view, is recorded only if the mask has its exact name.
+        # Some ops, such as those that only make a view, are recorded only on request: the mask must have their name.
         is_eligible = self.is_active and (not op.on_request or self._is_named_by_mask(op))
-        # If another thread ends the step meanwhile, this answer must not count for the next.
+        # Another thread may end the step meanwhile, and replace the dict. The answer must then go to the old dict.
         selection_by_op = self.selection_by_op
         selection = self._mask.choose(op.name) if is_eligible and self._is_in_scope() else _NOT_SELECTED
         selection_by_op[op.name] = selection
@@ -116,19 +127,22 @@ class Session:
 
     @deferring_signals_and_forks
     def report_missed_calls(self, what: str) -> None:
-        """Count one call that ran where no observer could see it."""
+        """Count one call that optrace could not see. `what` describes it, as in "the ops inside torch.cond"."""
         if self._is_in_scope():
             self._report_unseen(what)
 
     def _report_unseen(self, what: str, op: str = "") -> None:
-        report_invisible_call(self.settings, what, op)
+        report_unseen_call(self.settings, what, op)
         if self.interceptor is not None:
             self.interceptor.report_missed_calls(what)
 
     @deferring_signals_and_forks
     def note_compiled_op(self, name: str, place: str, is_nested: bool) -> None:
-        """Report, once, an op that runs inside `place`, such as "torch.compile", if its calls would be recorded."""
-        # An op inside another op is recorded only if the mask names it exactly, or GEN_CASE_DUMP_INTERNAL is set.
+        """Tell the user, once, that a selected op runs unrecorded inside compiled code.
+
+        `place` names that code, such as "torch.compile". `is_nested` says that the op runs inside another op.
+        """
+        # An op inside another op is recorded only if the mask has its exact name, or all nested ops are wanted.
         selection = self.selection_by_op.get(name) or self.select_op(Op(name))
         is_wanted = selection.selected and (
             not is_nested or selection.by_exact_name or self.settings.records_nested_ops
@@ -140,16 +154,17 @@ class Session:
     def load_observers(self) -> ObserverGroup:
         """Create the observers if they do not exist yet, and return them.
 
-        This waits for the first recorded call because it imports NumPy. An earlier import could change the program,
-        which may still set variables such as OMP_NUM_THREADS.
+        This is not called before the first recorded call, because it imports NumPy. An earlier import could change the
+        program's behaviour, since the program may yet set variables that NumPy reads as it loads, such as
+        OMP_NUM_THREADS.
         """
-        from optrace.recording.choosing.logged_scope import log_choice
+        from optrace.recording.choosing.logged_scope import log_scope
         from optrace.recording.observers.group import ObserverGroup
 
         with self._lock:
             if self.observers is None:
-                run_summary.open_file()  # in a child process, the file that passes its counts to the summary
-                log_choice(self.settings)  # notes the chosen steps, modules and ranks in the logs
+                run_summary.open_counts_file()  # a child process reports its counts to the summary through a file
+                log_scope(self.settings)
                 self.observers = ObserverGroup(self.settings, self._plain_observers)
             return self.observers
 

@@ -1,4 +1,8 @@
-"""The settings of capture, and how they are read from the `GEN_CASE*` environment variables."""
+"""The settings of capture, and how they are read from the `GEN_CASE*` environment variables.
+
+Capture records a program's calls of ops. It writes a call either as a case, which is a file from which the call can be
+run again, or as lines in a log. A call's "values" are the elements of its tensors.
+"""
 
 import os
 import re
@@ -15,10 +19,11 @@ from optrace.model.scope.numbers import NumberChoice, NumbersLike, checked_numbe
 
 _MODES = (0, 1, 2, 3)
 _VALID_MODES = "0 (off), 1 (cases without values), 2 (cases with values) or 3 (log lines only)"
+# An input is "marked real" by `Arg(real=True)`, which says that random values cannot replace its own.
 _VALID_INPUT_ENCODINGS = "0 (only inputs marked real), 1 (numbers) or 2 (hex)"
 _VALID_OUTPUT_ENCODINGS = "0 (no output values), 1 (numbers) or 2 (hex)"
 _VALID_SWITCHES = "1 or 0, on or off, true or false"
-_VALID_STEPS = "numbers and ranges from 0, as in '150-152,900', or 'signal'"
+_VALID_STEPS = "numbers and ranges from 0, as in '150-152,900', or 'signal'"  # see `Settings.steps`
 _VALID_MODULES = "paths with ';' between them, as in 'layers.3;-layers.3.attn'"
 _VALID_RANKS = "numbers and ranges from 0, as in '0,4-7'"
 _SIZE_EXPONENTS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -26,28 +31,36 @@ _SIZE_EXPONENTS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 @dataclass(frozen=True)
 class Settings:
-    """How to capture. Each field comes from one variable, and docs/capture.md describes those in full."""
+    """What to record, and how. Each field comes from one environment variable, which `_VARIABLES` names."""
 
     mode: int = 0  # 0 is off, 1 writes cases without values, 2 writes cases with values, 3 writes log lines
     dir: str = "."  # the directory that holds the `gen_case` folder
-    ops: str = ""  # the mask: op names and patterns that select what to record, as in "conv;+abs;-aten.*"
-    steps: str = ""  # the turns of the program's main loop to record, as in "150-152,900"; empty means all
-    modules: str = ""  # the model's modules whose calls are recorded, as in "layers.3;-attn"; empty means all calls
-    ranks: str = ""  # the ranks that record, as in "0,4-7"; empty means all
+    # The mask, which is a list of op names and patterns that says which ops to record. In "+abs;-aten.*", the `+` asks
+    # for the values of `abs` even in modes 1 and 3, and the `-` leaves out the ops that match. Empty means all ops.
+    ops: str = ""
+    # The turns of the program's main loop to record, as in "150-152,900". The word "signal" stands for the turn that
+    # follows each SIGUSR2 which the process receives. Empty means all turns.
+    steps: str = ""
+    # The layers of the model whose calls are recorded, as in "layers.3;-attn". A `-` leaves one out. Empty means all.
+    modules: str = ""
+    ranks: str = ""  # the processes of a distributed job that record, as in "0,4-7"; empty means all
     records_nested_ops: bool = False  # whether ops that are called inside other ops are recorded too
-    input_encoding: int | None = None  # how input values are kept; None chooses by their size
-    puts_values_in_files: bool = False  # whether all values go to files
-    output_encoding: int | None = None  # how output values are kept; None follows the inputs
-    cases_per_signature: int | None = None  # the most cases with values for each signature
-    max_bytes: int | None = None  # the disk limit; None means a quarter of the free space
-    syncs_after_each_op: bool = False  # whether to wait for the device after each op
-    stats: bool = False  # whether modes 1 and 3 log a few numbers that stand for each result's values
+    # How a case holds its input values: 1 as JSON numbers, 2 as hex text, and None chooses by their size. With 0, it
+    # holds only the inputs that the user has marked with `Arg(real=True)`, because random values cannot replace them.
+    input_encoding: int | None = None
+    puts_values_in_files: bool = False  # whether even small tensors' values go to separate files beside the case
+    output_encoding: int | None = None  # 0 keeps no output values, 1 and 2 are as for inputs, None follows the inputs
+    # The most cases with values for each signature, which is one op with one set of shapes, dtypes and other arguments.
+    cases_per_signature: int | None = None
+    max_bytes: int | None = None  # the most disk space to use; None means a quarter of the free space
+    syncs_after_each_op: bool = False  # whether to wait after each op until the device, such as a GPU, has finished
+    stats: bool = False  # whether modes 1 and 3 log a few statistics of each result, such as its norm and its hash
     inside_jit: bool = False  # whether decorated ops are recorded under `jax.jit` and `torch.compile` too
     log: str | None = None  # the file for log lines and messages; None means stderr
 
     @classmethod
     def read(cls, environ: Mapping[str, str], **overrides: Any) -> "Settings":
-        """Return the settings with these overrides, and the rest from the variables. An empty variable is unset."""
+        """Return settings from the variables, except for the fields in `overrides`. Empty variables are ignored."""
         fields = dict(overrides)
         for field, variable in _VARIABLES.items():
             if field in overrides:
@@ -59,18 +72,19 @@ class Settings:
 
     @property
     def folder(self) -> str:
+        """The path of the folder to which cases are written."""
         return os.path.join(self.dir, "gen_case")
 
     @property
     def scope(self) -> ChosenCalls:
-        """The chosen steps, modules and ranks, parsed."""
+        """The fields `steps`, `modules` and `ranks`, parsed. The result is false if all three are empty."""
         return ChosenCalls(
             NumberChoice(self.steps, "step"), ModuleChoice(self.modules), NumberChoice(self.ranks, "rank")
         )
 
     @property
     def writes_cases(self) -> bool:
-        """Whether any call can become a case. In mode 3, only the ops that the mask marks with `+` do."""
+        """Whether any call can become a case. In mode 3, only the ops that have a `+` in `ops` do."""
         return self.mode in (1, 2) or (self.mode == 3 and "+" in self.ops)
 
 
@@ -82,24 +96,27 @@ def checked_mode(mode: object) -> int:
 
 
 def checked_mask(ops: str) -> str:
-    """Return the text of a mask unchanged. Raises `UsageError` if it is not a valid one."""
+    """Return a text for `Settings.ops` unchanged. Raises `UsageError` if it cannot be parsed."""
     OpMask(ops)
     return ops
 
 
 def checked_scope(steps: NumbersLike, modules: ModulesLike, ranks: NumbersLike) -> dict[str, str]:
-    """Return the fields of `Settings` for those of these choices that are not None. Raises `UsageError`."""
+    """Return the arguments that are not None as texts for `Settings`, by field name.
+
+    Raises `UsageError` if an argument is not valid.
+    """
     fields = {}
     if steps is not None:
         fields["steps"] = checked_numbers(steps, "step")
     if modules is not None:
-        fields["modules"] = _parse_modules(modules)
+        fields["modules"] = _checked_modules(modules)
     if ranks is not None:
         fields["ranks"] = checked_numbers(ranks, "rank")
     return fields
 
 
-def _parse_modules(modules: ModulesLike) -> str:
+def _checked_modules(modules: ModulesLike) -> str:
     return str(ModuleChoice(modules))
 
 
@@ -161,7 +178,7 @@ _VARIABLES = {
     "dir": _CaptureVariable("GEN_CASE_DIR", absolute_path, "a folder"),
     "ops": _CaptureVariable("GEN_CASE_OP_NAME", checked_mask, "names with ';' between them, as in 'conv;+abs;-aten.*'"),
     "steps": _CaptureVariable("GEN_CASE_STEPS", partial(checked_numbers, kind="step"), _VALID_STEPS),
-    "modules": _CaptureVariable("GEN_CASE_MODULES", _parse_modules, _VALID_MODULES),
+    "modules": _CaptureVariable("GEN_CASE_MODULES", _checked_modules, _VALID_MODULES),
     "ranks": _CaptureVariable("GEN_CASE_RANKS", partial(checked_numbers, kind="rank"), _VALID_RANKS),
     "records_nested_ops": _CaptureVariable("GEN_CASE_DUMP_INTERNAL", _parse_switch, _VALID_SWITCHES),
     "input_encoding": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),

@@ -1,6 +1,8 @@
-"""The summary at the end of a run: what it recorded, what it missed, and which command to run next.
+"""The summary at the program's exit: what was recorded, what was missed, and which command to run next.
 
-The process in which capture started gives it for all of its child processes too.
+The process in which capture started is the *summary process*. Each of its child processes writes its counts to a file,
+and the summary process prints one summary for all of them. `run_summary` holds the counts of this process, and
+`run_summary.noted(kind)` lists the names of one kind that it has met, such as the ops that were called.
 """
 
 import atexit
@@ -14,7 +16,7 @@ from optrace.model.mask import OpMask
 from optrace.recording import child_counts, identity, notices
 from optrace.recording.choosing.notes import describe_scope, has_choices
 from optrace.recording.choosing.steps import forget_step_count
-from optrace.recording.losses import write_pending_notes
+from optrace.recording.losses import log_missing_calls
 from optrace.recording.summary_data import run_summary
 from optrace.recording.wrapping.compiled_ops import report_unrecorded_compiled_runs
 from optrace.runtime import adapters
@@ -23,23 +25,23 @@ _MOST_LISTED_FOLDERS = 5
 
 
 def cancel() -> None:
-    """Forget the capture so far, so that the process gives no summary of it."""
+    """Forget all that was counted so far, so that the process prints no summary of it."""
     run_summary.forget_all()
     forget_step_count()
     notices.send_to(None)
 
 
 def _give_summary() -> None:
-    """Give the summary, unless capture was never on or the summary process's summary covers this process."""
+    """Print the summary, unless capture was never on, or another process prints a summary that covers this one."""
     if not run_summary.settings:
         return
     report_unrecorded_compiled_runs()
-    write_pending_notes()  # notes on disk the missing calls that could not be noted there earlier
+    log_missing_calls()  # a last try to count, in the logs, the calls that could not be recorded
     if child_counts.is_summary_process():
         for entries in child_counts.collect_from_children():
             run_summary.add_child(entries)
     # A child gives no summary if the summary process will read its file of counts, or if it called no op.
-    elif (run_summary.file and run_summary.file.is_awaited()) or not run_summary.noted("called op"):
+    elif (run_summary.counts_file and run_summary.counts_file.will_be_read()) or not run_summary.noted("called op"):
         return
     if not run_summary.calls:
         _log_empty_run()
@@ -52,19 +54,23 @@ def _give_summary() -> None:
 
 
 def _log_empty_run() -> None:
-    """Leave an empty call log in each folder that has older runs, so that no command takes one of them for this run."""
+    """Write an empty log of calls to each folder of cases that exists already.
+
+    Commands read a folder's latest log. Without a new one, they would mistake an older recording for this one.
+    """
     for settings in run_summary.settings:
         if settings.writes_cases and os.path.isdir(settings.folder):
-            from optrace.recording.choosing.logged_scope import log_choice  # imports NumPy
+            from optrace.recording.choosing.logged_scope import log_scope  # imports NumPy
             from optrace.recording.observers.call_writer import folder_for
 
             with suppress(OSError):
-                log_choice(settings)
-                folder_for(settings).log.create()
+                log_scope(settings)
+                case_folder = folder_for(settings)
+                case_folder.log.create()
 
 
 def _existing_folders() -> list[str]:
-    """Return the last few folders that capture was directed to and that exist."""
+    """Return the last few folders that capture was told to write to, and that exist."""
     return [folder for folder in run_summary.noted("folder") if os.path.isdir(folder)][-_MOST_LISTED_FOLDERS:]
 
 
@@ -90,11 +96,16 @@ def _lines_on_losses() -> list[str]:
 
 
 def _lines_on_unused_options() -> list[str]:
-    """Return a line for each entry of the op list (the mask), each `--patch` and each `--hook` that had no effect."""
+    """Return a line for each option that had no effect.
+
+    Those are entries of the mask (the user's list of op names and patterns to record), and `--patch` and `--hook`
+    options.
+    """
     ops = set(run_summary.noted("called op"))
     lines = []
-    for name in dict.fromkeys(name for mask in run_summary.noted("mask") for name in OpMask(mask).unmatched(ops)):
-        if name != "all":
+    unmatched_entries = [name for mask in run_summary.noted("mask") for name in OpMask(mask).unmatched(ops)]
+    for name in dict.fromkeys(unmatched_entries):
+        if name != "all":  # This entry stands for every op, so it cannot be a mistake.
             lines.append(f"the mask entry {name!r} matched no op{did_you_mean(name, ops)}")
     for target in _unused_patches():
         lines.append(f"the patch {target!r} matched no function")
@@ -114,6 +125,7 @@ def _unused_hooks() -> list[str]:
 
 
 def _next_command(folders: list[str]) -> str | None:
+    """Return the command or the action that the summary suggests to the user, if there is one."""
     log_path = notices.log_path()
     if run_summary.cases and folders:
         return f"optrace ls {shlex.quote(folders[-1])}"
@@ -121,7 +133,7 @@ def _next_command(folders: list[str]) -> str | None:
         return f"optrace log {shlex.quote(log_path)}"
     if not (
         run_summary.noted("called op")
-        or has_choices()
+        or has_choices()  # of `--steps`, `--modules` or `--ranks`
         or run_summary.unseen_calls
         or _unused_hooks()
         or _unused_patches()

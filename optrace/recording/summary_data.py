@@ -1,7 +1,7 @@
-"""Counts of what this process has recorded and missed, for the summary at exit.
+"""Counts of what this process has recorded and missed, for the summary that is printed at exit.
 
-The process in which capture started gives the summary for the whole run. So each child process also writes its counts
-to a file, and the summary process adds them to its own.
+The process in which capture started is the *summary process*, and prints one summary for all the program's processes.
+So each child process also writes its counts to a *counts file*, and the summary process adds them to its own.
 """
 
 import os
@@ -14,20 +14,20 @@ from optrace.recording.child_counts import ChildCount, ChildCountsFile
 from optrace.recording.settings import Settings
 from optrace.runtime.bounded_cache import BoundedCache
 
-# A note is a name that the summary needs, and that has no count.
+# Besides counts, the summary needs some names, such as those of the ops that were called. Each is kept as a note.
 NoteKind: TypeAlias = Literal[
     "folder",  # a folder that capture was told to write to
     "mask",  # a list of op names that selected what to record, as in GEN_CASE_OP_NAME
     "called op",  # an op that the program called, whether or not it was recorded
-    "used patch",  # a `--patch` option that matched a function
-    "used hook",  # a `--hook` option whose framework the program imported
-    "chosen steps",  # the text of a `--steps` option, and likewise for the next two
-    "chosen modules",
-    "chosen ranks",
+    "used patch",  # a `--patch` option (a pattern of library functions to record) that matched a function
+    "used hook",  # a `--hook` option (a framework whose ops to record) whose framework the program imported
+    "chosen steps",  # the text of a `--steps` option, which chooses turns of the program's main loop
+    "chosen modules",  # the text of a `--modules` option, which chooses layers of the model
+    "chosen ranks",  # the text of a `--ranks` option, which chooses processes of a distributed job
     "used steps",  # an entry of `--steps` that matched a call
-    "note on steps",  # a line for the summary
-    "called module",  # the path of a module in which an op was called. It is noted only with `--modules`.
-    "rank",  # of a process of the run. It is noted only with `--ranks`.
+    "note on steps",  # a warning about how the steps were counted
+    "called module",  # the path of a layer in which an op was called. It is noted only with `--modules`.
+    "rank",  # the rank of one of the program's processes. It is noted only with `--ranks`.
 ]
 
 # Processes often write the same cases. A child lists the ids of its first cases, so that the summary process counts
@@ -36,13 +36,13 @@ _MOST_LISTED_CASE_IDS = 1000
 
 
 class _SharedCounts(Counter[str]):
-    """Counts of one kind, by name, each change of which also goes to the process's file if it has one."""
+    """Counts of one kind, by name. In a child process, each change is also written to the counts file."""
 
     kind: str
 
     def __setitem__(self, name: str, count: int) -> None:
         super().__setitem__(name, count)
-        if file := run_summary.open_file():
+        if file := run_summary.open_counts_file():
             file.counter(self.kind, name)[0] = count
 
 
@@ -50,22 +50,23 @@ class RunSummary:
     """What has happened in all of the process's capture so far."""
 
     def __init__(self) -> None:
-        self.settings: dict[Settings, None] = {}  # an ordered set of those that capture ran with; the latest is last
-        self.is_watched = False  # whether the summary is `optrace watch`'s, which needs the notes even with capture off
+        self.settings: dict[Settings, None] = {}  # an ordered set of all settings that were used; the latest is last
+        # Whether the program runs under `optrace watch`. That command reads the counts files even if capture is off.
+        self.is_watched = False
         self._notes: dict[tuple[NoteKind, str], None] = {}  # an ordered set
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        # a child's file for the summary process; its counters are mapped into memory
-        self.file: ChildCountsFile | None = None
-        self._is_file_settled = False  # whether the file is open, or it is known that none is needed
-        self.call_counter: Any = [0]  # a sequence of one integer; once there is a file, it is mapped to that file
+        self.counts_file: ChildCountsFile | None = None
+        self._has_decided_on_file = False  # whether the file is open, or it is known that none is needed
+        # Its one item is the number of recorded calls. In a child process, it becomes a view into the counts file.
+        self.call_counter: Any = [0]
         self.cases = 0
         self._counts_by_kind: dict[str, Counter[str]] = {}
         self.calls_without_values = self._new_counts("without values")  # by reason
         self.dropped_calls = self._new_counts("dropped")  # calls that optrace failed to record, by cause
         self.unseen_calls = self._new_counts("unseen")  # calls hidden from optrace, as in compiled code, by description
-        self.counted_steps = self._new_counts("steps")  # turns of the program's main loop, by what counted them
+        self.counted_steps = self._new_counts("steps")  # turns of the main loop, by the kind of event that ends one
         self._recent_case_ids: BoundedCache[str, None] = BoundedCache(1 << 16)
 
     def _new_counts(self, kind: str) -> Counter[str]:
@@ -83,10 +84,10 @@ class RunSummary:
         self._notes.clear()
         self.reset_counts()
 
-    def open_file(self) -> ChildCountsFile | None:
-        """Return this process's file, and make it on first use. Return None if no other process will read it."""
-        if not self._is_file_settled:
-            self._is_file_settled = True
+    def open_counts_file(self) -> ChildCountsFile | None:
+        """Return this process's counts file, and create it on first use. Return None if no process would read it."""
+        if not self._has_decided_on_file:
+            self._has_decided_on_file = True
             if (
                 (self.settings or self.is_watched)
                 and not child_counts.is_summary_process()
@@ -95,11 +96,12 @@ class RunSummary:
                 try:
                     self._start_file(ChildCountsFile())
                 except (OSError, ImportError):  # even an import fails if the program has no file descriptor left
-                    self._is_file_settled = False
-        return self.file
+                    self._has_decided_on_file = False
+        return self.counts_file
 
     def _start_file(self, file: ChildCountsFile) -> None:
-        self.file = file
+        """Copy the counts and notes so far to a new counts file, and use that file from now on."""
+        self.counts_file = file
         counter = file.counter("calls", "")
         counter[0] = self.calls
         self.call_counter = counter
@@ -112,7 +114,7 @@ class RunSummary:
     def add_settings(self, settings: Settings) -> None:
         """Note that capture runs with these settings, and with their folder and their list of ops."""
         if not self.settings:
-            self._is_file_settled = False
+            self._has_decided_on_file = False
         self.settings.pop(settings, None)
         self.settings[settings] = None
         self._notes.pop(("folder", settings.folder), None)  # the latest folder comes last
@@ -121,14 +123,14 @@ class RunSummary:
 
     def note(self, kind: NoteKind, name: str) -> None:
         """Note a name that the summary needs even if this process records no call."""
-        self.open_file()
+        self.open_counts_file()
         self._keep_note(kind, name)
 
     def _keep_note(self, kind: NoteKind, name: str) -> None:
         if (kind, name) not in self._notes:
             self._notes[kind, name] = None
-            if self.file:
-                self.file.note(kind, name)
+            if self.counts_file:
+                self.counts_file.note(kind, name)
 
     def noted(self, kind: NoteKind) -> list[str]:
         """Return the names that were noted with this kind, oldest first."""
@@ -140,10 +142,10 @@ class RunSummary:
             return
         self._recent_case_ids.put(case_id, None)
         self.cases += 1
-        if self.file and self.cases <= _MOST_LISTED_CASE_IDS:
-            self.file.note("case", case_id)
-        elif self.file:
-            self.file.counter("other cases", "")[0] += 1
+        if self.counts_file and self.cases <= _MOST_LISTED_CASE_IDS:
+            self.counts_file.note("case", case_id)
+        elif self.counts_file:
+            self.counts_file.counter("other cases", "")[0] += 1
 
     def add_child(self, entries: Iterable[ChildCount]) -> None:
         """Add what a child process wrote to its file."""
@@ -154,7 +156,7 @@ class RunSummary:
                 self.count_case(name)
             elif kind == "other cases":
                 self.cases += number
-            elif kind == "steps":  # The ranks of a run make the same steps.
+            elif kind == "steps":  # All processes of a job go through the same steps, so these are not added up.
                 self.counted_steps[name] = max(self.counted_steps[name], number)
             elif kind in self._counts_by_kind:
                 self._counts_by_kind[kind][name] += number

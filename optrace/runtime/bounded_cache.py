@@ -7,7 +7,7 @@ V = TypeVar("V")
 
 
 class BoundedCache(dict[K, V]):
-    """A dict that is emptied when it is full. A hit costs one look-up, since no order of use is kept.
+    """A dict that is emptied when it is full. It does not track which keys are used, so reading it is quick.
 
     The usual way to use it is `cache.get(key) or cache.put(key, compute())`.
     """

@@ -1,8 +1,8 @@
-"""Building a framework's live tensors from the descriptions and values in a case.
+"""Building a framework's tensors from the descriptions and values in a case.
 
 A `Tensor` is only a description, and a *live* tensor is the framework's own object. Tensors that share memory form a
-storage group. Each group is laid out in one `HostBlock` of host memory, which is filled with values and then uploaded
-to the device.
+*storage group*. Each group is laid out in one `HostBlock` of CPU memory, which is filled with values and then uploaded
+to the device. An *adapter* is optrace's plugin for one framework.
 """
 
 import os
@@ -28,8 +28,8 @@ def build_tensors(tensors: Mapping[str, Tensor], values: Callable[[str], Array])
     check_buildable(tensors)
     built: dict[str, Any] = {}
     for group in storage_groups(tensors):
-        # A pool is a tensor that has values for only some of its rows.
-        block = HostBlock(group, filler=_NAN_BYTE if tensors_with_touched_rows(group) else None)
+        has_rows_without_values = bool(tensors_with_touched_rows(group))
+        block = HostBlock(group, filler=_NAN_BYTE if has_rows_without_values else None)
         fill_block(block, values)
         _, views = upload_block(block)
         built |= views
@@ -42,7 +42,7 @@ def check_buildable(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.unsupported:  # This names its kind, such as "a nested tensor".
             raise Unsupported(f"{name} is {tensor.unsupported}, which cannot be rebuilt")
-        # An element that is broadcast counts only once.
+        # This counts the distinct elements in memory, so an element that is broadcast counts only once.
         needed += count_stored_elements(tensor, "memory") * tensor.itemsize
     if needed > _PHYSICAL_MEMORY:
         raise Unsupported(f"the tensors take {needed / 2**30:,.0f} GiB, more than this machine's memory")
@@ -60,9 +60,10 @@ def fill_block(block: HostBlock, values: Callable[[str], Array]) -> None:
 
 
 def _fill_order(tensor: Tensor) -> tuple[bool, bool]:
-    """Return a sort key: buffers that the op does not read, then generated values, then values that the case stores.
+    """Return the sort key that decides in which order tensors are written into their block.
 
-    Where tensors overlap, the last write wins.
+    Where tensors overlap, the last write wins. So buffers that the op does not read come first, then tensors with
+    generated values, and last those with values from the case.
     """
     is_read = tensor.role not in ("out", "scratch")
     return tensor.has_values, is_read
@@ -73,14 +74,15 @@ def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
 
     If the tensors belong to several frameworks or devices, the block is uploaded to each, and one upload is returned.
     """
-    if len(block.tensors) == 1:  # This is the usual case, and every replay comes here for each input.
+    if len(block.tensors) == 1:  # This branch gives the same result more quickly, for the usual case.
         ((name, tensor),) = block.tensors.items()
         adapter = adapters.load(tensor.framework)
-        storage = adapter.upload(block.memory, tensor.device, False)  # False: no other upload shares this memory
+        storage = adapter.upload(block.memory, tensor.device, False)  # False: no other framework uses this memory
         return storage, {name: adapter.view(storage, tensor, block.start(name))}
     targets = {name: (tensor.framework or "numpy", tensor.device) for name, tensor in block.tensors.items()}
     distinct_targets = set(targets.values())
-    is_shared = len(distinct_targets) > 1  # If so, an adapter should view the host's memory rather than copy it.
+    # With several targets, each adapter should view the block and not copy it, so that the tensors still share memory.
+    is_shared = len(distinct_targets) > 1
     storages = {}
     for framework, device in distinct_targets:
         storages[framework, device] = adapters.load(framework).upload(block.memory, device, is_shared)
@@ -92,13 +94,14 @@ def upload_block(block: HostBlock) -> tuple[Any, dict[str, Any]]:
 
 
 def restored_state(record: Record, frameworks: set[str]) -> ExitStack:
-    """Give each framework the settings that the call was recorded with, until the returned context exits."""
+    """Give each framework the settings, such as autocast, that the call in `record` was recorded with.
+
+    The frameworks get their earlier settings back when the returned context exits.
+    """
     restored = ExitStack()
     try:
         for framework in frameworks:
-            if adapter := adapters.adapter_with_settings(
-                framework
-            ):  # Only some frameworks have settings, such as autocast.
+            if adapter := adapters.adapter_with_settings(framework):  # Only some frameworks have settings.
                 restored.enter_context(adapter.restore(record.state.get(framework, {})))
     except BaseException:
         restored.close()

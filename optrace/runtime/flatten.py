@@ -1,10 +1,14 @@
 """Scanning a call's arguments, which collects the tensors in them and makes a cache key for each argument.
 
 A cache key is a hashable form of an argument, with everything but the values of its tensors. So one look-up recognises
-a repeated call. No `__repr__`, `__eq__` or `__hash__` that the user wrote is ever called. A key has one of three forms:
+a repeated call. No `__repr__`, `__eq__` or `__hash__` that the user wrote is ever called.
+
+A key has one of three forms:
 - `None`, an integer or a string is its own key.
-- A tensor's key is a tuple from its framework's adapter, with its class first and then its dtype, shape and so on.
-- Any other key is a tuple that starts with a tag, such as `("bool", True)` or `("list", (1, 2))`.
+- A tensor's key is a tuple with the tensor's class first, and then its dtype, shape and so on. It comes from the
+  adapter, which is optrace's plugin for the tensor's framework.
+- Any other key is a tuple that starts with a tag, such as `("bool", True)` or `("list", (1, 2))`. The tag "unknown" is
+  for a value that cannot be recorded.
 """
 
 import dataclasses
@@ -26,8 +30,8 @@ from optrace.runtime.types import ClassHandlers, add_to_type_cache, registered_t
 CacheKey: TypeAlias = Any
 KeyMaker: TypeAlias = Callable[["ArgumentScanner", Any], CacheKey]
 
-MAX_CONTAINERS = 1_000_000  # in one call's arguments and result
-PARTIAL_TYPE = "functools.partial"  # A case has a `partial` as a type of this name.
+MAX_CONTAINERS = 1_000_000  # the most that are scanned in one call's arguments and result
+PARTIAL_TYPE = "functools.partial"  # A `partial` is recorded like an instance of a registered type of this name.
 _MAX_NESTING = MAX_DEPTH - 2  # stays below the depth at which reading a case file fails
 
 _OWN_KEY_TYPES = frozenset((type(None), int, str))
@@ -36,14 +40,14 @@ _DATA_TYPES = (numbers.Number, str, bytes)
 
 @dataclasses.dataclass
 class ReadyMadeKey:
-    """A stand-in for an argument, which makes the scan use this key in place of the argument's."""
+    """A stand-in for an argument that must not be scanned. The scan returns `key` for it."""
 
     key: CacheKey
 
 
 @dataclasses.dataclass
 class MethodInstance:
-    """The first argument of a method, which is recorded by its attributes even if its class is unknown."""
+    """A wrapper for a method's `self`. The scan records it by its attributes, even if its key would be "unknown"."""
 
     instance: Any
 
@@ -51,9 +55,9 @@ class MethodInstance:
 class ArgumentScanner:
     """One pass over nested arguments, which makes their keys and collects the tensors in them.
 
-    `tensors` lists each occurrence of a tensor in order, and `addresses` has the address of each.
-    Set `omits_numbers_and_strings` before scanning a result whose values must not be kept, to leave out its numbers and
-    strings.
+    `tensors` lists each occurrence of a tensor in order, and `addresses` has the address of each. If
+    `omits_numbers_and_strings` is set, a number or a string is recorded only by its type. That is for a result whose
+    values must not be kept.
     """
 
     __slots__ = ("_container_count", "_enclosing_ids", "addresses", "omits_numbers_and_strings", "tensors")
@@ -66,7 +70,7 @@ class ArgumentScanner:
         self._container_count = 0
 
     def scan(self, values: Iterable[Any]) -> tuple[CacheKey, ...]:
-        """Return the key of each value. This is the hottest loop of capture, so the common cases call no helper."""
+        """Return the key of each value. This runs for each recorded call, so the common cases call no helper."""
         keys = []
         for value in values:
             cls = type(value)
@@ -76,10 +80,10 @@ class ArgumentScanner:
                 handlers = add_to_type_cache(cls)
             key_and_address_of = handlers.key_and_address_of  # it is set only for a class of tensors
             if key_and_address_of is not None:
-                description_key, address = key_and_address_of(value)
+                tensor_key, address = key_and_address_of(value)
                 self.tensors.append(value)
                 self.addresses.append(address)
-                keys.append(description_key)
+                keys.append(tensor_key)
             elif self.omits_numbers_and_strings and issubclass(cls, _DATA_TYPES):
                 keys.append(("omitted", cls.__name__))
             elif cls in _OWN_KEY_TYPES:
@@ -108,14 +112,15 @@ class ArgumentScanner:
 def _choose_key_maker(cls: type, handlers: ClassHandlers) -> KeyMaker:
     """Return the function that makes keys for instances of a class.
 
-    For a tensor class, also set `handlers.key_and_address_of` to the adapter's function that gives a tensor's
-    description key and address.
+    For a tensor class, also set `handlers.key_and_address_of` to the adapter's function that returns a tensor's key and
+    address.
     """
-    adapters.load_kernel_language_of(cls)  # It may register the class, as Triton's adapter does for its dtypes.
-    if cls in registered_types:  # The class was registered with its own function to flatten it.
-        codec = registered_types[cls]
+    # The adapter of a kernel language may register the class as it loads, as Triton's adapter does for its dtypes.
+    adapters.load_kernel_language_of(cls)
+    if cls in registered_types:  # `optrace.register_type` has given it a function that turns it into simpler values.
+        registered_type = registered_types[cls]
         return lambda scanner, value: scanner.container_key(
-            value, [call_user_function(codec.flatten, value)], "type", codec.name
+            value, [call_user_function(registered_type.flatten, value)], "type", registered_type.name
         )
     if cls in _KEY_MAKERS:
         return _KEY_MAKERS[cls]
@@ -128,14 +133,15 @@ def _choose_key_maker(cls: type, handlers: ClassHandlers) -> KeyMaker:
         pack = plain_values.packer(cls) if plain_values else None
         if pack:
             return partial(_framework_value_key, framework, pack)
+    # The instances of a plain class can be rebuilt from their attributes alone.
     if is_plain_class(cls) and not dataclasses.is_dataclass(cls):
         return partial(_plain_object_key, SizeCheck())
     return _generic_key
 
 
 def _plain_object_key(size_check: SizeCheck, scanner: ArgumentScanner, value: Any) -> CacheKey:
-    """Return the key of an object that is nothing more than its attributes, unless it holds too much to record."""
-    key = _generic_key(scanner, value)  # It may be a function of a kernel language.
+    """Return the key of an object that can be rebuilt from its attributes. It is "unknown" if the object is huge."""
+    key = _generic_key(scanner, value)  # The object may be recorded by its name, as Triton's functions are.
     return _attributes_key(scanner, value) if key[0] == "unknown" and size_check.is_small(value) else key
 
 
@@ -164,7 +170,7 @@ def _generic_key(scanner: ArgumentScanner, value: Any) -> CacheKey:
         issubclass(cls, type)
         or inspect.isfunction(value)
         or inspect.isbuiltin(value)
-        or adapters.is_harmless_framework_value(value)
+        or adapters.is_harmless_framework_value(value)  # a framework's callable that a case may refer to by name
     ):
         return ("name", qualified_name(value))
     if issubclass(cls, tuple):
@@ -232,5 +238,5 @@ _KEY_MAKERS: dict[type, KeyMaker] = {
 
 
 def is_tensor_key(key: CacheKey) -> bool:
-    """Return whether a key is a tensor's description key."""
+    """Return whether a key is that of a tensor."""
     return type(key) is tuple and isinstance(key[0], type)

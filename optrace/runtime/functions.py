@@ -13,7 +13,8 @@ _POSITIONAL_KINDS = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITI
 def op_of_function(function: Any, name: str | None = None) -> Op:
     """Return an `Op` with the function's parameters and defaults. Without a `name`, it is named after the function."""
     source = qualified_name(function)  # `module:qualname`
-    function_name = source.partition(":")[2].rpartition("<locals>.")[2]
+    qualname = source.partition(":")[2]
+    function_name = qualname.rpartition("<locals>.")[2]  # without the functions that it is defined inside
     parameters = parameters_of(function).values()
     return Op(
         name=name or function_name,
@@ -33,7 +34,7 @@ def _defining_class_name(function: Any) -> str | None:
 
 
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
-    """Return a callable's parameters by name, or none if it has no signature, as some builtins do not."""
+    """Return a callable's parameters by name. The result is empty if they are unknown, as for some builtins."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):

@@ -1,7 +1,8 @@
 """Generating values for the input tensors whose own values a case does not store.
 
-The seed depends only on the case and the tensor's name, so an implementation and its reference get the same values. A
-`Record` is the content of a case, and a `Tensor` is its description of one tensor.
+The seed depends only on the case and the tensor's name. So the kernel under test, and a reference kernel that it is
+compared with, get the same values. A `Record` is the content of a case file, and a `Tensor` is its description of one
+tensor.
 """
 
 import math
@@ -28,13 +29,15 @@ _INTEGER_LIMIT = 100  # integers that have no distribution stay below this
 
 
 def generate(record: Record, name: str) -> Array:
-    """Return generated values for the input tensor with this name.
+    """Return generated values for the input tensor with this name, as they must lie in memory.
 
-    They are returned as they lie in memory, so the kernel sees the drawn values even through a lazily negated view.
+    A PyTorch tensor can have a flag that negates or conjugates it when it is read. The result makes up for such a flag,
+    so the kernel sees the values that were drawn.
     """
+    # If the call touches only some rows of the tensor, as with the pages of a KV cache, only those rows are generated.
     tensor = record.tensors[name].cut_to_touched_rows
     distribution = tensor.distribution or default_distribution(record, tensor)
-    if isinstance(distribution, MluOpsUniform):
+    if isinstance(distribution, MluOpsUniform):  # The case comes from the tests of mlu-ops, and needs their generator.
         return apply_conj_and_neg_flags(minstd.draw(distribution, tensor), tensor)
     seed = getattr(distribution, "seed", None)
     if seed is None:
@@ -46,12 +49,13 @@ def generate(record: Record, name: str) -> Array:
 def has_guessed_values(tensor: Tensor) -> bool:
     """Return whether the tensor's values will be generated, and may well be invalid for the op.
 
-    That is so for integers, which are often indices, and for tensors that are marked as needing their real values.
-    It also counts as guessing if replay has had to choose the rows of the tensor that the call touches.
+    That is so for integers, which are often indices, and for a tensor that the user marked with `Arg(real=True)`. It is
+    also so if the case does not say which rows of the tensor the call touches, and replay has had to guess them.
     """
     if tensor.rows is not None and tensor.rows.is_guess:
         return True
-    # The op does not read an output buffer or a workspace.
+    # Generated values are valid if the user gave their distribution, or if the op does not read them, as with an "out"
+    # or a "scratch" buffer.
     if tensor.has_values or tensor.distribution or tensor.role in ("out", "scratch") or 0 in tensor.shape:
         return False
     return tensor.real or DTYPES[tensor.dtype].kind in ("int", "uint")
@@ -64,7 +68,7 @@ def default_distribution(record: Record, tensor: Tensor) -> Uniform:
         return Uniform(-1, 1)
     if dtype.kind == "bool":
         return Uniform(0, 2)
-    # Integers are often indices, so stay below every size that they might index.
+    # Integers are often indices, so keep them below the size of each axis that they might index.
     float_inputs = [other for other in record.tensors.values() if DTYPES[other.dtype].is_float_or_complex]
     sizes = [size for other in float_inputs for size in other.shape if size > 1]
     value_bits = dtype.bits - 1 if dtype.kind == "int" else dtype.bits  # a larger value would wrap around
@@ -74,8 +78,8 @@ def default_distribution(record: Record, tensor: Tensor) -> Uniform:
 def _draw_tensor(sample: Callable[[int], Array], tensor: Tensor) -> Array:
     """Return values for the tensor from `sample`, which draws a given count of numbers.
 
-    Only the distinct elements in memory are drawn, as a flat array. That is viewed in the tensor's shape, so
-    elements that are broadcast or that overlap get equal values.
+    One number is drawn for each distinct address in the tensor, into a flat array. The result is a view of that array
+    in the tensor's shape, so elements that are broadcast or that overlap get equal values.
     """
     order = most_compact_order(tensor)
     is_complex = DTYPES[tensor.dtype].kind == "complex"

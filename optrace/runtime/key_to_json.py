@@ -2,7 +2,7 @@
 
 A cache key is a hashable form of the argument, with everything but the values of its tensors. `None`, an integer and a
 string are their own keys. A tensor's key is a tuple that starts with its class. Any other key is a tuple that starts
-with a tag, such as `("bool", True)` or `("list", (1, 2))`.
+with a tag, such as `("bool", True)` or `("list", (1, 2))`. A *node* is one value in the resulting JSON.
 """
 
 import math
@@ -13,17 +13,17 @@ from optrace.model.nodes import DICT_TAGS, SEQUENCE_TAGS, path_suffix_for_key
 from optrace.model.record import JsonNode
 from optrace.runtime.flatten import CacheKey
 
-TensorNamer: TypeAlias = Callable[[str], object]  # takes a tensor's path among the arguments, and returns its name
+NameTensor: TypeAlias = Callable[[str], object]  # takes a tensor's path among the arguments, and returns its name
 
 
-def to_node(key: CacheKey, path: str = "", name_tensor: TensorNamer = str) -> JsonNode:
+def to_node(key: CacheKey, path: str = "", name_tensor: NameTensor = str) -> JsonNode:
     """Return a key as JSON.
 
-    `path` is the argument's name. `name_tensor` is called for each tensor, in order, with a path
-    such as `x[0].weight`. It returns the name by which the node refers to that tensor.
+    `path` is the argument's name. `name_tensor` is called for each tensor, in order, with a path such as `x[0].weight`.
+    It returns the name by which the JSON refers to that tensor.
     """
     if type(key) is not tuple:
-        return _own_key_node(key)
+        return _simple_value_node(key)
     match key:
         case (type(), *_):
             return {"tensor": name_tensor(path)}
@@ -38,11 +38,12 @@ def to_node(key: CacheKey, path: str = "", name_tensor: TensorNamer = str) -> Js
     return _container_node(key, path, name_tensor)
 
 
-def _container_node(key: CacheKey, path: str, name_tensor: TensorNamer) -> JsonNode:
+def _container_node(key: CacheKey, path: str, name_tensor: NameTensor) -> JsonNode:
     """Return the node of a container. A key that is only a tag and a value becomes `{tag: value}`."""
     match key:
-        case ("type", kind, (tree_key,)):
-            return {"type": kind, "value": to_node(tree_key, path, name_tensor)}
+        # This is a value of a registered type or of a framework's type, which was turned into simpler values.
+        case ("type", kind, (content_key,)):
+            return {"type": kind, "value": to_node(content_key, path, name_tensor)}
         case ("object" | "namedtuple" as tag, class_name, names, item_keys):
             fields = zip(names, item_keys, strict=True)
             nodes = {name: to_node(item, f"{path}.{name}", name_tensor) for name, item in fields}
@@ -57,7 +58,7 @@ def _container_node(key: CacheKey, path: str, name_tensor: TensorNamer) -> JsonN
 
 
 def _mapping_content(
-    name_keys: Iterable[CacheKey], item_keys: Iterable[CacheKey], path: str, name_tensor: TensorNamer
+    name_keys: Iterable[CacheKey], item_keys: Iterable[CacheKey], path: str, name_tensor: NameTensor
 ) -> JsonNode:
     """Return a mapping as a JSON object if all its keys are strings, and else as a list of pairs."""
     pairs = []
@@ -67,7 +68,7 @@ def _mapping_content(
     return dict(pairs) if all(isinstance(name, str) for name, _ in pairs) else pairs
 
 
-def _own_key_node(value: int | str | None) -> JsonNode:
+def _simple_value_node(value: int | str | None) -> JsonNode:
     """Return the value itself, unless JSON cannot carry it: an integer past 64 bits, or text that is not UTF-8."""
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return {"int": hex(value)}

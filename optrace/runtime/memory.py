@@ -1,9 +1,9 @@
-"""Laying a case's tensors out in host memory, with their strides, alignment and aliasing.
+"""Laying out the tensors of a case in host (CPU) memory, with their recorded strides, alignment and overlaps.
 
-A `Tensor` is only a description, and a *live* tensor is the framework's own object. A storage group is a set of tensors
-that share memory, or a lone tensor that shares none. A tensor's `offset` is the position of its first element in that
-memory, in bytes. A *pool*, such as a paged KV cache, is a tensor of which a case has only the rows that the call
-touches.
+A `Tensor` is only a description, and a *live* tensor is the framework's own object. A *storage group* is a set of
+tensors that share memory, or a single tensor that shares none. A tensor's `offset` is the position of its first element
+in that memory, in bytes. A *pool*, such as a paged KV cache, is a tensor of which a case has only the rows that the
+call touches. Those are its *touched rows*.
 """
 
 from __future__ import annotations
@@ -30,8 +30,9 @@ _MMAP_THRESHOLD = 1 << 20  # larger blocks are mapped, so that only the pages th
 class HostBlock:
     """The host memory for one storage group, with at least `margin` spare bytes at each end.
 
-    `memory` is the whole block as bytes, and `used` is the slice of it that the tensors lie in. The memory starts
-    as zeros, or else as `filler`: the bytes of the elements that a pool repeats in the rows that are not touched.
+    `memory` is the whole block as bytes, and `used` is the slice of it that the tensors lie in. The memory starts as
+    zeros. For a group with a pool, the caller may give a `filler` instead, such as the bytes of a NaN. Those bytes are
+    repeated through the whole block, and stay in the pool's untouched rows.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], margin: int = 0, filler: bytes | None = None) -> None:
@@ -40,11 +41,12 @@ class HostBlock:
         aligned_low = low // ALIGNMENT * ALIGNMENT
         self._index_of_offset_zero = margin - aligned_low  # an index in `memory`, which may lie outside it
         self.used = slice(self._index_of_offset_zero + low, self._index_of_offset_zero + high)
-        self.pattern = None if filler is None else self._line_up(filler)  # what the memory repeats, from its start
+        # The bytes that `memory` repeats from its first byte on, or None if it starts as zeros.
+        self.pattern = None if filler is None else self._align_filler(filler)
         size = self.used.stop + margin
         self.memory = _aligned_zeros(size) if self.pattern is None else filled_memory(size, self.pattern)
 
-    def _line_up(self, filler: bytes) -> bytes:
+    def _align_filler(self, filler: bytes) -> bytes:
         """Return the filler, rotated so that one of its repeats begins at the first element of the first pool."""
         first_pool = next(iter(tensors_with_touched_rows(self.tensors)))
         shift = -self.start(first_pool) % len(filler)
@@ -65,7 +67,10 @@ class HostBlock:
         return select_touched_rows(self.view(name, memory), self.tensors[name])
 
     def mark(self, name: str) -> None:
-        """Set each byte of the tensor's elements to 1. Of a pool, only the touched rows are marked."""
+        """Set each byte of the tensor's elements to 1. Of a pool, only the touched rows are marked.
+
+        In a block of zeros, `find_marked` can then tell which elements of another tensor overlap this one.
+        """
         indices = self.tensors[name].touched_rows
         self._bytes_of_elements(name)[... if indices is None else list(indices)] = 1
 
@@ -90,7 +95,7 @@ def _bytes_covered(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
 
 
 def tensors_with_touched_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return those of the tensors of which a case has only some rows, and whose other rows must therefore be filled."""
+    """Return the pools among these tensors, except for those whose touched rows are not known."""
     return {name: tensor for name, tensor in tensors.items() if tensor.rows and tensor.rows.indices is not None}
 
 
@@ -104,10 +109,11 @@ def storage_groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]
 
 
 def key_and_unique_address(adapter: Adapter, live: Any, device: str) -> tuple[DescriptionKey, int]:
-    """Return a hashable description of a live tensor, and an address that lies in another tensor only if they overlap.
+    """Return a hashable description of a live tensor, and an address with which its overlaps can be found reliably.
 
-    On a device such as MPS, an address is a handle plus an offset, and the handles of large tensors lie close together.
-    So each allocation on a device is given a range of addresses of its own, if the adapter can number its allocations.
+    `adapter` is optrace's plugin for the tensor's framework. On a device such as Apple's MPS, an address is only a
+    handle plus an offset, so tensors in separate allocations may seem to overlap. To prevent that, the number of the
+    tensor's allocation is added to the address as its high bits, if the adapter can number allocations.
     """
     description_key, address = adapter.locate(live)
     if address and device != "cpu" and hasattr(adapter, "allocation_of"):

@@ -1,8 +1,8 @@
-"""Drawing the same uniform values, bit for bit, as the tests of Cambricon's mlu-ops library.
+"""Drawing the same uniform random values, bit for bit, as the tests of Cambricon's operator library mlu-ops.
 
-Those tests use libstdc++'s `uniform_real_distribution` on the generator `minstd_rand0`. They fill a tensor's whole
-span of memory from one stream of numbers, so the gaps in a strided tensor use up numbers too. A position here is an
-index into that stream.
+Those tests use libstdc++'s `uniform_real_distribution` on the generator `minstd_rand0`. They fill all the memory from a
+tensor's first element to its last from one stream of numbers, so the gaps in a strided tensor use up numbers too. A
+*position* here is an index into that stream. A `Tensor` is the description of a tensor.
 
 The generator's nth state is `seed * 16807**n mod (2**31 - 1)`. That formula lets NumPy draw many elements at a time,
 and skip the gaps at no cost.
@@ -31,9 +31,10 @@ _TABLE_SIZE = 1 << _TABLE_BITS
 def draw(distribution: MluOpsUniform, tensor: Tensor) -> Array:
     """Return the values that mlu-ops would draw for the tensor with this description.
 
-    Only the distinct elements in memory, the *stored* ones, are drawn, by rising address.
+    Only the *stored* elements are drawn, by rising address. Those are the elements that have distinct addresses: along
+    a broadcast axis, for example, only one element is stored.
     """
-    order = most_compact_order(tensor)
+    order = most_compact_order(tensor)  # says how the stored elements are listed in a flat array
     values = np.empty(count_stored_elements(tensor, order), numpy_dtype(tensor.dtype))
     starts = range(0, values.size, _BLOCK_SIZE)
     with np.errstate(all="ignore"):
@@ -47,9 +48,8 @@ def _position_blocks(tensor: Tensor, order: ElementOrder) -> Iterator[Array]:
     count = count_stored_elements(tensor, order)
     for start in range(0, count, _BLOCK_SIZE):
         positions = np.arange(start, min(start + _BLOCK_SIZE, count))
-        if tensor.strides and count < count_stored_elements(
-            tensor, "span"
-        ):  # "span" also counts gaps, so there are some
+        # The order "span" also counts the gaps between elements, so this tests whether there are any.
+        if tensor.strides and count < count_stored_elements(tensor, "span"):
             # This is the shape with its axes sorted by falling stride, and with each broadcast axis cut to 1.
             shape = in_memory_order(np.broadcast_to(False, tensor.shape), tensor).shape
             strides = sorted(map(abs, tensor.strides), reverse=True)
@@ -60,6 +60,7 @@ def _position_blocks(tensor: Tensor, order: ElementOrder) -> Iterator[Array]:
 def _draw_block(distribution: MluOpsUniform, dtype: str, positions: Array) -> Array:
     float_type = np.float64 if dtype in ("float64", "complex128") else np.float32
     if DTYPES[dtype].kind == "complex":
+        # The real and the imaginary part each take a position.
         parts = _draw_floats(distribution, _two_per_position(positions), float_type)
         return parts.view(f"c{2 * parts.itemsize}")
     floats = _draw_floats(distribution, positions, float_type)

@@ -1,8 +1,10 @@
-"""The names by which a case refers to classes and functions, and the rules for looking such a name up.
+"""The names by which a case file refers to classes and functions, and the rules for looking such a name up.
 
-A case file may come from a stranger. So a look-up imports nothing, and finds only what the user's modules offer or
-what is known to be harmless. A module offers what it defines or assigns, what its `__all__` lists, and what it imports
-from its own package.
+A name has the form `module:qualname`. A case file may come from a stranger, and must not be able to run code of its
+choice. So a look-up imports nothing, and finds only two kinds of value:
+- What one of the user's modules *offers*. Those are the modules on which the case is replayed. A module offers what it
+  defines or assigns, what its `__all__` lists, and what it imports from its own package.
+- What is known to be *harmless*, such as a dataclass or a framework's layer. `_is_harmless` has the list.
 """
 
 import dataclasses
@@ -20,7 +22,7 @@ from typing import Any
 from optrace.model.errors import Unsupported
 from optrace.runtime import adapters
 
-LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+LIBRARY_FOLDERS = {"site-packages", "dist-packages"}  # the folders that installed libraries lie in
 _BUILTIN_CLASSES = {cls.__name__: cls for cls in (bool, int, float, complex, str)}
 
 
@@ -45,15 +47,16 @@ def _name_within_module(value: Any) -> str:
 
 
 def is_layer_class(value: Any) -> bool:
-    """Return whether the value is a class of a model's layers, which is one that has a `forward`."""
+    """Return whether the value is a class of a model's layers, which is any class that has a `forward` method."""
     return isinstance(value, type) and inspect.isfunction(inspect.getattr_static(value, "forward", None))
 
 
 @lru_cache(1024)
 def _name_of_local_layer(cls: type, qualname: str) -> str:
-    """Return `type(name)` if the class's module has an instance of it under that name, or else the `qualname`.
+    """Return a name for a layer class that was defined inside a function.
 
-    A decorator that turns functions into layers makes a class for each, and all those have the same `qualname`.
+    A decorator that turns functions into layers makes a class for each, and all those classes have the same `qualname`.
+    So if the class's module has an instance of it in a variable `x`, the name is `type(x)`. Otherwise it is `qualname`.
     """
     members = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     return next((f"type({name})" for name, value in list(members.items()) if type(value) is cls), qualname)
@@ -70,7 +73,8 @@ def _get_member(members: Mapping[str, Any], name: str) -> Any:
 def find_offered(module: ModuleType, path: str) -> Any:
     """Return the value that the user's module offers to cases as `name` or `Class.name`, or None.
 
-    The path comes from a case. So it must not reach a function such as `numpy.savetxt`, which the module only imports.
+    `path` comes from a case file. So it must not reach a function such as `numpy.savetxt`, which the module only
+    imports.
     """
     value = follow_path(module, path)
     if value is None or isinstance(value, ModuleType):
@@ -84,7 +88,8 @@ def find_offered(module: ModuleType, path: str) -> Any:
     symbols = _assigned_symbols(module)
     if symbols is None or path in symbols:  # as in `kernel = jax.jit(...)`
         return value
-    # A file that defines no function can have no other purpose than to offer the user's code that it imports.
+    # A module that defines no function or class can only be meant to pass on what it imports. So it offers that too,
+    # except for what comes from an installed library.
     defines_something = any(symbol.is_namespace() for symbol in symbols.values())
     return None if defines_something or _is_installed(value) else value
 
@@ -142,7 +147,10 @@ def _is_installed(value: Any) -> bool:
 
 
 def follow_path(module: ModuleType, path: str) -> Any:
-    """Return the value at a dotted path that leads only through classes, or None. No code of the user's runs."""
+    """Return the module's value at a path such as `name` or `Class.method`, or None.
+
+    Every part but the last must be a class. None of the user's code runs, not even a property.
+    """
     first_name, *other_names = path.split(".")
     value = _get_member(vars(module), first_name)
     for name in other_names:
@@ -154,15 +162,15 @@ def follow_path(module: ModuleType, path: str) -> Any:
 
 
 def _package_of(value: Any) -> str:
-    """Return the top-level package that defines the value, or else the value's class."""
+    """Return the top-level package that defines the value. For an instance, that is the package of its class."""
     module_name: str = getattr(value, "__module__", None) or getattr(type(value), "__module__", "")
     return module_name.partition(".")[0]
 
 
 def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
-    """Return the class or function that a case calls `module:qualname`. Raises `Unsupported` if there is none.
+    """Return the class or function with the name `module:qualname`. Raises `Unsupported` if a case may use none.
 
-    The user's `modules` come first, whichever module the name gives.
+    The `qualname` is first looked up in the user's `modules`, even if `name` gives another module.
     """
     module_name, _, path = name.partition(":")
     for module in modules:
@@ -181,7 +189,8 @@ def find_by_name(name: str, modules: Sequence[ModuleType]) -> Any:
 def _find_argument_in(module: ModuleType, path: str) -> Any:
     """Return the class or function at `path` in the user's module if a case may pass it as an argument, or None.
 
-    An imported class may be used to rebuild an object. An imported function may not, as a kernel could call it.
+    Besides what the module offers, a case may use a class that it imports, in order to rebuild an object. It may not
+    use an imported function, because the replayed code could call that function.
     """
     value = follow_path(module, path)
     if isinstance(value, type) and _package_of(value) not in sys.stdlib_module_names:
@@ -190,6 +199,7 @@ def _find_argument_in(module: ModuleType, path: str) -> Any:
 
 
 def _explain_absence(name: str, modules: Sequence[ModuleType]) -> str:
+    """Return the message that says why a case may not use this name, or why it was not found."""
     path = name.partition(":")[2]
     for module in modules:
         if follow_path(module, path) is not None:
@@ -199,21 +209,28 @@ def _explain_absence(name: str, modules: Sequence[ModuleType]) -> str:
 
 
 def find_in_imported_module(name: str) -> Any:
-    """Return what `module:qualname` names if that module is imported already, or else None. It may be harmful."""
+    """Return the value with the name `module:qualname` if that module is imported already, or else None.
+
+    This does not check whether a case may use the value.
+    """
     module_name, _, path = name.partition(":")
     module = sys.modules.get(module_name)
     value = module
     for part in path.split("."):
         value = _get_member(getattr(value, "__dict__", {}), part)
-    if value is None:  # A function that is written in C, such as `torch.relu`, may be named after a hidden class.
+    # The `qualname` of a C function, such as `torch.relu`, may start with a private class that is not in its module.
+    if value is None:
         return getattr(module, "__dict__", {}).get(path.rpartition(".")[2]) if path.startswith("_") else None
     return value
 
 
 def _is_harmless(value: Any) -> bool:
-    """Return whether a case may use a value that the user's modules do not export.
+    """Return whether a case may use this value even though none of the user's modules offers it.
 
-    It may use what an adapter declares harmless, a class of plain data, and a class that has ops among its methods.
+    That is true of:
+    - A framework's class or function that optrace's plugin for that framework lists as safe.
+    - A dataclass, an enum or a tuple class.
+    - A class with a method that is decorated with `@optrace.op`.
     """
     if adapters.is_harmless_framework_value(value):
         return True

@@ -1,12 +1,12 @@
 """Which session records the calls of each thread and asyncio task, and which op is running there.
 
-A session is the recorder's state from the time that capture is turned on until it is turned off. The process can have
-one, and so can each `capture` block. A frame stands for one call of an op, and is not a Python frame. Sessions and
-frames are defined in a higher layer, so their type here is `Any`.
+A *session* holds the settings and the state of one capture. The whole process can have one, and so can each *block*,
+which is a `with optrace.capture(...)` statement. A *frame* stands for one call of an op, and is not a Python frame. It
+has `is_done`, and `parent`, which is the frame of the call around it. The classes of sessions and frames are in a
+package that imports this one, so their type here is `Any`.
 
-A hook is an adapter's code that sees all the ops of one framework. A helper thread is one that a framework has started,
-and on which it runs the program's code while another thread waits. PyTorch runs a device's backward pass that way. A
-helper thread uses the waiting thread's session.
+A *helper thread* is one that a framework has started, and on which it runs the program's code while another thread
+waits. PyTorch runs a GPU's backward pass that way. A helper thread uses the waiting thread's session.
 """
 
 import os
@@ -36,10 +36,11 @@ find_module: Callable[[Any], str] | None = None
 # The session of the innermost `capture` block. It is unset outside all blocks, and None while capture is paused.
 block_session: ContextVar[Any] = ContextVar("optrace.block_session")
 
-# The stack frame of the innermost call of an op.
+# The frame of the latest call of an op. That call may be done already: see `innermost_running_op`.
 top_frame: ContextVar[Any] = ContextVar("optrace.top_frame", default=None)
 
-# It is set once a thread is known to be no helper thread, which saves asking the frameworks on every call.
+# True once this thread is known to have been started by Python. It is then no helper thread, so the frameworks need
+# not be asked about that on every call.
 is_python_thread: ContextVar[bool] = ContextVar("optrace.is_python_thread", default=False)
 
 
@@ -70,7 +71,7 @@ def open_sessions() -> list[Any]:
 
 
 def sessions_of_thread(thread: int) -> list[Any]:
-    """Return the sessions that may get the calls of the thread with this id: the process's, and its open blocks'."""
+    """Return the sessions that may get a thread's calls: that of the process, and those of the thread's open blocks."""
     of_blocks = [session for block_thread, session in list(_open_blocks.values()) if block_thread == thread]
     return [session for session in (process_session, *of_blocks) if session is not None]
 
@@ -81,20 +82,22 @@ def innermost_running_op() -> Any:
 
 
 def _first_running(frame: Any) -> Any:
+    """Return the frame itself or its nearest parent that is not done, or None."""
     while frame is not None and frame.is_done:
         frame = frame.parent
     return frame
 
 
 def surroundings_outside_blocks(hook_thread: int | None = None) -> CallSurroundings:
-    """Return the surroundings of a call in a thread or task that has entered no block itself.
+    """Return the session and the enclosing frame for a call in a thread or task that has entered no block itself.
 
-    If the hook of a block saw the call, `hook_thread` is the thread that entered that block.
+    A block can attach a hook, which is code that sees all the ops of a framework. If such a hook saw the call,
+    `hook_thread` is the id of the thread that entered that block.
     """
     outer_session = process_session if hook_thread is None else None  # a block's hook records only inside blocks
     try:
         waiting_context = None if _is_started_by_python() else _waiting_context()
-    except Exception:  # noqa: BLE001 - the framework cannot tell which thread waits, or its adapter cannot be loaded
+    except Exception:  # noqa: BLE001 - it is not known which thread waits, so the latest block is the best guess
         return CallSurroundings(_session_of_latest_block(hook_thread), innermost_running_op())
     if waiting_context is not None:
         frame = innermost_running_op() or _first_running(waiting_context.get(top_frame))
@@ -107,7 +110,7 @@ def surroundings_outside_blocks(hook_thread: int | None = None) -> CallSurroundi
 def _waiting_context() -> Context | None:
     """Return the context variables of the thread that waits for this one, or None if this is no helper thread."""
     for adapter in map(adapters.load, adapters.imported_frameworks()):
-        if hasattr(adapter, "waiting_context"):
+        if hasattr(adapter, "waiting_context"):  # An adapter is optrace's plugin for one framework.
             context = cast("HelperThreads", adapter).waiting_context()
             if context is not None:
                 return context
@@ -126,7 +129,10 @@ def _is_started_by_python() -> bool:
 
 
 def _session_of_latest_block(thread: int | None) -> Any:
-    """Return the session of the latest block that is open in this thread, or in any thread for None."""
+    """Return the session of the latest open block of the thread with this id, or of any thread if `thread` is None.
+
+    If there is no such block, return the process's session.
+    """
     for block_thread, session in reversed(list(_open_blocks.values())):
         if thread in (None, block_thread):
             return session
@@ -136,7 +142,8 @@ def _session_of_latest_block(thread: int | None) -> Any:
 def call_user_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that the user's program gave to optrace.
 
-    Signals and forks wait while optrace's own code runs. They do not wait inside this call, since it may block.
+    optrace defers signal handlers and forks while its own code runs. When it finds this function on Python's stack, it
+    does not defer them, since the user's function may block for a long time.
     """
     return function(*args, **kwargs)
 
@@ -148,7 +155,7 @@ def set_process_session(session: Any) -> None:
 
 
 class _SessionBlock:
-    """The context of `using_session`. Every replay enters it, and a class is quicker than a generator."""
+    """The context manager that `using_session` returns. It is a class because that is quicker than a generator."""
 
     def __init__(self, session: Any) -> None:
         self._session = session

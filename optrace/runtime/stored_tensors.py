@@ -1,7 +1,8 @@
-"""Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They are outputs too.
+"""Finding the tensors that a call stores in its arguments, as a KV cache's `update` does. They count as outputs.
 
-The arguments are scanned before and after the call. A scan collects their tensors, and gives each argument a cache key,
-which has everything about it but the values of those tensors.
+The arguments are scanned before and after the call. A scan collects their tensors, and gives each argument a *key*
+(`CacheKey`): a hashable form of the argument, with everything but the values of its tensors. A *node* is an argument as
+JSON.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,20 +15,22 @@ from optrace.runtime.flatten import ArgumentScanner, CacheKey, MethodInstance
 from optrace.runtime.key_to_json import to_node
 
 
-def container_arguments(passed: Iterable[tuple[str, JsonNode]]) -> dict[str, int]:
+def container_arguments(named_arguments: Iterable[tuple[str, JsonNode]]) -> dict[str, int]:
     """Return the name and the position of each argument that is a container, and so could receive a tensor."""
-    return {name: position for position, (name, node) in enumerate(passed) if container_items(node) is not None}
+    return {
+        name: position for position, (name, node) in enumerate(named_arguments) if container_items(node) is not None
+    }
 
 
 class StoredTensors:
     """Notes which tensors the arguments contain before a call, so that `stored` can list those that the call added."""
 
     def __init__(self, containers: dict[str, int], arguments: Sequence[Any]) -> None:
-        """`containers` is a result of `container_arguments`, and gives positions in the live `arguments`."""
+        """`containers` comes from `container_arguments`. It has the name and position of each argument to watch."""
         self._containers: dict[str, Any] = {}
         for name, position in containers.items():
             argument = arguments[position]
-            # The first argument may be a method's instance. Its attributes are searched too.
+            # The first argument may be a method's `self`. The wrapper makes the scan always search its attributes.
             self._containers[name] = MethodInstance(argument) if position == 0 else argument
         self._keys_before, self._tensors_before = self._scan_containers()
 
@@ -57,7 +60,8 @@ class StoredTensors:
 def _is_same_tensor(tensor: Any, other: Any) -> bool:
     """Return whether both are one object, or equal views of the same memory.
 
-    A type that the user has registered may make a new view each time that it is flattened.
+    Views count because `optrace.register_type` lets the user supply the function that lists an object's tensors, and
+    that function may make new views each time.
     """
     if tensor is other:
         return True

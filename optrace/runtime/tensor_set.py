@@ -1,4 +1,7 @@
-"""A grid of tensors in one packed buffer, as recurrent networks keep their weights."""
+"""`TensorSet`: a grid of tensors that are packed into one buffer, as recurrent networks keep their weights.
+
+A `Descriptor` has a tensor's dtype and shape, but no values. An adapter is optrace's plugin for one framework.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,9 +22,11 @@ BUFFER_SUFFIX = f".{_BUFFER_FIELD}"  # in a case, the name of a tensor set's buf
 
 
 class TensorSet(PackedLayout):
-    """A grid of tensors, the members, which lie one after another in `buffer`.
+    """A grid of tensors, called the members, which lie one after another in `buffer`.
 
-    The buffer is a contiguous tensor of any framework. By default it is a new NumPy array of zeros.
+    `members` describes the tensors in row-major order, and `grid` is the shape of the grid, such as (layers, weights of
+    a layer). The buffer is a contiguous tensor of any framework. By default it is a new NumPy array of zeros. The base
+    class works out each member's `offset` in the buffer, and the total size `nbytes`.
     """
 
     def __init__(self, members: Iterable[Descriptor], grid: Sequence[int] | None = None, buffer: Any = None) -> None:
@@ -57,7 +62,7 @@ def _flatten(tensor_set: TensorSet) -> dict[str, Any]:
         "grid": tensor_set.grid,
         "descriptors": msgspec.to_builtins(tensor_set.members),
         _BUFFER_FIELD: tensor_set.buffer,
-        # The views make each member a tensor of the case, to be generated and judged in its own dtype.
+        # With these views, each member is recorded as a tensor too. Replay generates and compares it in its own dtype.
         "members": tensor_set.views(),
     }
 

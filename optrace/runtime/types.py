@@ -1,5 +1,8 @@
 """What optrace knows about each class: how to record its instances, and which adapter handles them.
 
+An adapter is optrace's plugin for one framework. To record an argument, optrace first makes its *key*: a hashable form
+of the argument, with everything but its tensors' values.
+
 This module loads while capture is off, so it imports only the standard library.
 """
 
@@ -25,24 +28,24 @@ class RegisteredType(NamedTuple):
 
 
 class ClassHandlers:
-    """What deals with the instances of one class. A field is None until it is needed, or if it does not apply."""
+    """The code that handles the instances of one class. A field is None until it is needed, or if it does not apply."""
 
     __slots__ = ("adapter", "key_and_address_of", "make_key")
 
     def __init__(self) -> None:
         # The adapter that recognises instances as tensors.
         self.adapter: Adapter | None = None
-        # That adapter's function that returns a hashable summary of a tensor, and its address. It stays None if the
+        # That adapter's function that returns a tensor's key and its address. It stays None if the
         # class has a `RegisteredType`, because instances are then not recorded as tensors.
         self.key_and_address_of: Callable[[Any], tuple[DescriptionKey, int]] | None = None
-        # The function that returns an instance's hashable summary. It takes the
-        # scanner of a call's arguments, and the instance.
+        # The function that returns an instance's key. It takes an `ArgumentScanner`, which is going through a call's
+        # arguments, and the instance.
         self.make_key: Callable[[Any, Any], Any] | None = None
 
 
 registered_types: dict[type, RegisteredType] = {}
 
-# Hot code reads this directly, but only this module adds and removes entries. It is looked up for every argument of
+# Other modules read this directly, but only this module adds and removes entries. It is looked up for every argument of
 # every call, so it is a plain dict, which CPython indexes more quickly than a subclass such as `BoundedCache`.
 type_cache: dict[type, ClassHandlers] = {}
 
@@ -60,8 +63,9 @@ def register_type(
 ) -> None:
     """Teach optrace to record instances of `cls`.
 
-    `flatten` turns an instance into anything that optrace records, tensors included, and `unflatten` turns that back.
-    Cases know the class by `name`, so the module that replays them must register it too.
+    `flatten` turns an instance into anything that optrace records, tensors included, and `unflatten` turns that back. A
+    case refers to the class by `name`, which defaults to the class's own. So the module on which the case is replayed
+    must register the class too.
     """
     registered_types[cls] = RegisteredType(name or cls.__qualname__, flatten, unflatten)
     type_cache.pop(cls, None)

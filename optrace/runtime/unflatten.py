@@ -1,8 +1,11 @@
 """Rebuilding the Python values of a call's arguments from their JSON in a case file.
 
-Unless a node of that JSON is a plain value, it has a tag that says what it is, as in `{"tuple": [1, 2]}`. The file may
-come from a stranger, so no constructor runs and nothing is imported. If a value cannot be rebuilt, `Unsupported` is
-raised and the case is skipped. A *layer* is a part of a model, such as an `nn.Module`.
+A *node* is one value in that JSON. Unless it is a plain value or a list, it has a tag that says what it is, as in
+`{"tuple": [1, 2]}`. The file may come from a stranger, so no constructor runs and nothing is imported. If a value
+cannot be rebuilt, `Unsupported` is raised, which makes replay skip the case.
+
+The *implementation* is the user's code on which the case is replayed. A *layer* is a part of a model, such as an
+`nn.Module`. An *adapter* is optrace's plugin for one framework.
 """
 
 import enum
@@ -20,7 +23,7 @@ from optrace.model.record import JsonNode
 from optrace.runtime import adapters, stack
 from optrace.runtime.flatten import PARTIAL_TYPE
 from optrace.runtime.names import find_by_name
-from optrace.runtime.objects.classes import check_is_safe_to_call, find_class, find_companion_class, make_instance
+from optrace.runtime.objects.classes import check_is_safe_to_call, find_class, find_class_in_same_file, make_instance
 from optrace.runtime.objects.namespaces import make_namespace
 from optrace.runtime.types import registered_types
 
@@ -34,16 +37,16 @@ class UnrecordedAttribute:
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def _decline(self, *_: Any, **__: Any) -> NoReturn:
+    def _skip_case(self, *_: Any, **__: Any) -> NoReturn:
         raise Unsupported(self._reason)
 
-    __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __float__ = _decline
-    __enter__ = __exit__ = __index__ = __contains__ = __array__ = __format__ = __str__ = _decline
-    __add__ = __radd__ = __mod__ = __lt__ = __gt__ = __hash__ = __fspath__ = _decline
+    __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __float__ = _skip_case
+    __enter__ = __exit__ = __index__ = __contains__ = __array__ = __format__ = __str__ = _skip_case
+    __add__ = __radd__ = __mod__ = __lt__ = __gt__ = __hash__ = __fspath__ = _skip_case
 
     @classmethod
     def __torch_function__(cls, _function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        """Decline the case when PyTorch is given a placeholder. It would otherwise raise a `TypeError`."""
+        """Skip the case if a PyTorch function gets a placeholder. PyTorch would otherwise raise a `TypeError`."""
         values = [*args, *(kwargs or {}).values()]
         reasons = (value._reason for value in values if isinstance(value, UnrecordedAttribute))
         raise Unsupported(next(reasons, "an attribute was not recorded"))
@@ -51,14 +54,16 @@ class UnrecordedAttribute:
 
 @dataclass(slots=True)
 class ArgumentBuilder:
-    """A function from a node to the live value that it stands for."""
+    """A callable that takes a node, and returns the Python value that the node stands for."""
 
-    tensors: Mapping[str, Any]  # the live tensors, by their names in the case
+    tensors: Mapping[str, Any]  # the tensors, which are already built, by their names in the case
     modules: Sequence[ModuleType] = ()  # the user's modules, in which classes and functions are looked up
-    framework: str | None = None  # the framework whose dtypes and devices to make, in place of the recorded one's
+    framework: str | None = None  # if set, dtypes and devices are made for this framework, and not the recorded one
     device: str | None = None  # the device to use in place of any recorded one
-    lenient: bool = False  # a value that cannot be rebuilt becomes a `UnrecordedAttribute`, and raises nothing
-    # Whether the value lies among a layer's attributes. A layer such as `Sequential` calls whatever it holds.
+    # Whether a value that cannot be rebuilt becomes an `UnrecordedAttribute`. If not, `Unsupported` is raised.
+    allows_placeholders: bool = False
+    # Whether the value lies among a layer's attributes. Stricter rules then apply, because a layer such as `Sequential`
+    # calls whatever it holds.
     is_inside_layer: bool = False
 
     def __call__(self, node: JsonNode) -> Any:
@@ -70,7 +75,7 @@ class ArgumentBuilder:
         try:
             return self._build_tagged(tag, node)
         except Unsupported as error:
-            if self.lenient:
+            if self.allows_placeholders:
                 return UnrecordedAttribute(str(error))
             raise
 
@@ -80,7 +85,8 @@ class ArgumentBuilder:
             case "tensor":
                 return self.tensors[value]
             case "dict" | "ordered_dict":
-                build_key = replace(self, lenient=False)  # a look-up would miss a placeholder without using it
+                # A key must not become a placeholder: a look-up would just fail to find it, and the case would go on.
+                build_key = replace(self, allows_placeholders=False)
                 items = ((build_key(key), self(item)) for key, item in mapping_items(value))
                 return dict(items) if tag == "dict" else OrderedDict(items)
             case "name":
@@ -98,7 +104,7 @@ class ArgumentBuilder:
             # Recording left this text out because it may be private.
             case "omitted" if value in (WITHHELD_CREDENTIAL, WITHHELD_TEXT):
                 raise Unsupported(f"the call needs a {value}; optrace.Arg(real=True) keeps it")
-            case "omitted":
+            case "omitted":  # This is a number or a string that a call returned, in a case without values.
                 raise Unsupported(f"the value of a returned {value} was not kept")
         return _CONVERTERS[tag](self(value))
 
@@ -109,29 +115,33 @@ class ArgumentBuilder:
         return cls
 
     def _find_named_value(self, name: str) -> Any:
-        """Return the class or function `module:qualname`. Only the user's own and harmless ones are found."""
+        """Return the class or function with the name `module:qualname`.
+
+        It is found only if it belongs to the user's modules, or is known to be safe to use.
+        """
         value = find_by_name(name, self.modules)
         if self.is_inside_layer and isinstance(value, type) and value.__module__ != "builtins":
             raise Unsupported(f"a layer has the class {name} as an attribute, and a case may not run a constructor")
         return value
 
     def _build_attributes(self, fields: Mapping[str, JsonNode]) -> dict[str, Any]:
-        build_leniently = replace(self, lenient=True)
-        return {name: build_leniently(item) for name, item in fields.items()}
+        build_or_make_placeholder = replace(self, allows_placeholders=True)
+        return {name: build_or_make_placeholder(item) for name, item in fields.items()}
 
     def _build_object(self, class_name: str, fields: Mapping[str, JsonNode]) -> Any:
-        """Return an object with these attributes: an instance of its class, or a namespace if the class is lacking."""
+        """Return an instance of the class with these attributes, or a namespace if the class cannot be found."""
         attributes = self._build_attributes(fields)
         try:
             cls = find_class(class_name, self.modules, fields)
             if self.is_inside_layer:
                 check_is_safe_to_call(cls, self.modules)
         except Unsupported as error:
-            return make_namespace(class_name, attributes, str(error), is_implemented_layer=False)
+            return make_namespace(class_name, attributes, str(error), is_replayed_layer=False)
         if not self.is_inside_layer:
+            # An attribute may be a class that the user's modules lack. Look for it in the file of the object's class.
             for name, item in fields.items():
                 if isinstance(attributes[name], UnrecordedAttribute) and tag_of(item) == "name":
-                    attributes[name] = find_companion_class(item["name"], cls) or attributes[name]
+                    attributes[name] = find_class_in_same_file(item["name"], cls) or attributes[name]
         return make_instance(cls, attributes)
 
     def _build_layer(self, adapter: PlainValues, node: JsonNode) -> Any:
@@ -142,28 +152,31 @@ class ArgumentBuilder:
         try:
             cls = find_class(class_name, self.modules, fields)
         except Unsupported as error:
-            return make_namespace(class_name, attributes, str(error), is_implemented_layer=not self.lenient)
-        if stack.innermost_running_op() is not None:  # The program is running, as it is under `optrace watch`.
-            attributes |= _declining_hooks(attributes, cls)
+            # Placeholders are allowed only among an object's attributes, so any other layer is the replayed one.
+            return make_namespace(class_name, attributes, str(error), is_replayed_layer=not self.allows_placeholders)
+        # An op is running only if the case is replayed inside the user's program, as `optrace watch` does.
+        if stack.innermost_running_op() is not None:
+            attributes |= _hooks_as_placeholders(attributes, cls)
         return adapter.unpack("module", {**attributes, "class": cls})
 
     def _build_custom_type(self, name: str, node: JsonNode) -> Any:
         """Return a value of a type that the user registered, or of a framework's type such as `torch.dtype`."""
         if name == PARTIAL_TYPE:
-            function, args, keywords = replace(self, lenient=False)(node)
+            function, args, keywords = replace(self, allows_placeholders=False)(node)
             return partial(function, *args, **keywords)
-        adapters.load_kernel_language(name.partition(".")[0])  # It registers types such as "triton.dtype".
+        # The adapter of a kernel language, such as Triton, registers types such as "triton.dtype" as it loads.
+        adapters.load_kernel_language(name.partition(".")[0])
         # The latest registration of a name wins.
-        for codec in reversed(registered_types.values()):
-            if codec.name == name:
-                return codec.unflatten(self(node))
+        for registered_type in reversed(registered_types.values()):
+            if registered_type.name == name:
+                return registered_type.unflatten(self(node))
         framework, _, kind = name.partition(".")
         if framework not in adapters.supported_frameworks():
             raise Unsupported(f"the implementation's module does not call optrace.register_type for {name}")
         return self._build_framework_value(framework, kind, node)
 
     def _build_framework_value(self, framework: str, kind: str, node: JsonNode) -> Any:
-        """Return a framework's value that is no tensor, such as a dtype or a device, as its adapter rebuilds it."""
+        """Return a framework's value other than a tensor, such as a dtype or a device. Its adapter rebuilds it."""
         if kind in ("dtype", "device") and self.framework:
             framework = self.framework
         if kind == "device" and self.device:
@@ -191,8 +204,11 @@ _CONVERTERS: dict[str, Any] = {
 }
 
 
-def _declining_hooks(attributes: Mapping[str, Any], cls: type) -> dict[str, Any]:
-    """Return a layer's tables of hooks with placeholders in them. The program would notice a second call of a hook."""
+def _hooks_as_placeholders(attributes: Mapping[str, Any], cls: type) -> dict[str, Any]:
+    """Return a layer's dicts of hooks, such as `_forward_hooks`, with a placeholder in place of each hook.
+
+    The program has run each hook once for this call already, and would notice a second run.
+    """
     placeholder = UnrecordedAttribute(f"a {cls.__name__} has a hook of the program's, which must not run twice")
     tables = {name: table for name, table in attributes.items() if name.endswith("_hooks") and isinstance(table, dict)}
     return {name: OrderedDict.fromkeys(table, placeholder) for name, table in tables.items()}

@@ -1,6 +1,7 @@
 """Deciding whether a call lies in the scope: the steps, modules and ranks that the user has chosen to record.
 
-A step is one turn of the program's main loop, and an entry is one item of an option's list, such as `150-152`. The gate
+A step is one turn of the program's main loop, a module is a layer of the model, and a rank is one process of a
+distributed job. An entry is one item of an option's list, such as `150-152` in `--steps 150-152,900`. This file also
 notes what has matched, so that the summary at exit can name the entries that matched no call.
 """
 
@@ -15,12 +16,12 @@ from optrace.runtime import stack
 
 
 class ScopeGate:
-    """A gate that is open while the program is in a chosen step, on a chosen rank. It starts closed."""
+    """Tells whether calls are recorded. It is "open" while this process is a chosen rank and is in a chosen step."""
 
     def __init__(self, scope: ChosenCalls) -> None:
         self.scope = scope
         self._is_open = False
-        # whether it is closed until the next `refresh` at least, so that no op need be seen
+        # Whether the gate is sure to stay closed until the next `refresh`, so that optrace can ignore all ops.
         self.is_outside_chosen_steps = False
         self._step = 0  # the current step, as of the last `refresh`
         self._step_source = StepSource.NOTHING
@@ -31,16 +32,19 @@ class ScopeGate:
         run_summary.note("chosen ranks", str(scope.ranks))
 
     def refresh(self, step_source: StepSource) -> bool:
-        """Open or close the gate for the current step. Return whether the recorder must decide again about each op.
+        """Open or close the gate for the current step. Return whether the caller must forget which ops it selected.
 
-        The recorder remembers for each op whether to record it. That no longer holds once the gate has opened or
-        closed. It also decides again in each new step under `--steps`, so that `note_selected_op` is called in it.
+        `step_source` is the kind of event by which steps are counted, such as an optimiser's updates.
+
+        The caller remembers for each op whether to record it. Those answers are out of date once the gate has opened or
+        closed. They must also be forgotten in each new chosen step, so that the caller calls `note_selected_op` in that
+        step.
         """
         was_open = self._is_open
         is_new_step = (self._step, self._step_source) != (stack.current_step, step_source)
         self._step = stack.current_step
         self._step_source = step_source
-        self._is_step_chosen = self._step in self.scope.steps or self._is_step_requested()
+        self._is_step_chosen = self._step in self.scope.steps or self._is_step_requested_by_signal()
         self._is_open = self.is_open_now()
         # A process that has no rank yet may give itself one, as the workers of `torch.multiprocessing.spawn` do.
         self.is_outside_chosen_steps = not self._is_open and (not self._is_step_chosen or identity.has_rank())
@@ -57,25 +61,27 @@ class ScopeGate:
         run_summary.note("rank", str(rank))
         return rank in self.scope.ranks
 
-    def _is_step_requested(self) -> bool:
+    def _is_step_requested_by_signal(self) -> bool:
+        """Return whether the user gave `--steps signal`, and sent SIGUSR2 during the step before this one."""
         return self.scope.steps.has_signal and step_signal.is_step_requested
 
     def note_selected_op(self) -> None:
-        """Note which entries of `--steps` match the current step. The recorder calls this when it will record an op."""
+        """Note which entries of `--steps` match the current step. Call this on deciding to record an op."""
         for entry in self.scope.steps.ranges:
             if entry.has(self._step):
-                # The count restarts at 0 if a better source appears, such as an optimiser after a model's calls. So a
-                # match in a later step holds only for the present source, and one in step 0 holds for any.
+                # If a better kind of event appears, all the steps so far become step 0. So a match in a later step
+                # is valid only for the present kind. A match in step 0 is always valid, which `NOTHING` stands for.
                 source = self._step_source if self._step else StepSource.NOTHING
                 run_summary.note("used steps", format_step_match(str(entry), source))
-        if self._is_step_requested():
+        if self._is_step_requested_by_signal():
             run_summary.note("used steps", format_step_match(SIGNAL, StepSource.NOTHING))
 
     def is_module_chosen(self, module: str) -> bool:
         """Return whether the calls that are made in the module with this path are recorded."""
         if module not in self._is_module_chosen:
             self._is_module_chosen[module] = module in self.scope.modules
-            run_summary.note("called module", forward_path(module))  # without the suffix "(backward)"
+            # In the backward pass a module's path ends with "(backward)", and `forward_path` removes that.
+            run_summary.note("called module", forward_path(module))
         return self._is_module_chosen[module]
 
 

@@ -1,7 +1,10 @@
-"""Noting in a capture's logs which steps, modules and ranks were chosen, so that commands know what those leave out.
+"""Writing the scope to a recording's logs, so that the commands which read them know which calls were left out.
 
-A step is one turn of the program's main loop. A *recount* happens when a better way to count steps shows up, and all
-earlier calls then belong to step 0. Importing this module imports NumPy.
+The scope is the user's choice of steps (turns of the program's main loop), modules (layers of the model) and ranks
+(processes of a distributed job). A *recount* happens when a better way to count steps appears, such as the program's
+first call of `optrace.step()`. All earlier calls then belong to step 0.
+
+Importing this module imports NumPy.
 """
 
 import time
@@ -14,12 +17,14 @@ from optrace.store.log.recorded_scope import StepRecount
 from optrace.store.writers.call_log_writer import CallLogWriter
 from optrace.store.writers.event_log_writer import EventLogWriter
 
-_PARTIAL_STEP = "step 0 may lack calls, because steps were counted in another way before it ended"
-_MISTAKEN_STEPS = "the log leaves out calls that turned out to belong to step 0, once steps were counted in another way"
+_PARTIAL_STEP_NOTE = "step 0 may lack calls, because steps were counted in another way before it ended"
+_MISTAKEN_STEPS_NOTE = (
+    "the log leaves out calls that turned out to belong to step 0, once steps were counted in another way"
+)
 
 
-def log_choice(settings: Settings) -> None:
-    """Note the steps, modules and ranks that these settings choose, unless they choose all."""
+def log_scope(settings: Settings) -> None:
+    """Write the scope of these settings to their logs, unless the user has chosen no scope."""
     if settings.scope:
         for log in _logs_of(settings):
             log.scope.add_choices(settings.steps, settings.modules, settings.ranks)
@@ -27,21 +32,25 @@ def log_choice(settings: Settings) -> None:
 
 
 def log_recount(settings: Settings, start_time: int, last_counted_step: int) -> None:
-    """Note that the calls since this time, in nanoseconds, all belong to step 0, though later steps were counted."""
+    """Write to the logs that all the calls since `start_time`, in nanoseconds, belong to step 0.
+
+    Before the recount, those calls were counted as the steps from 0 to `last_counted_step`.
+    """
     steps = settings.scope.steps
-    is_chosen = 0 in steps or steps.has_signal  # `--steps signal` may choose any step
-    is_partial = is_chosen and not all(step in steps for step in range(last_counted_step + 1))
-    if is_partial:
-        run_summary.note("note on steps", _PARTIAL_STEP)
-    elif not is_chosen:
-        run_summary.note("note on steps", _MISTAKEN_STEPS)
+    # `--steps signal` records whichever step follows a SIGUSR2, so it may choose any step.
+    is_step_0_chosen = 0 in steps or steps.has_signal
+    is_step_0_partial = is_step_0_chosen and not all(step in steps for step in range(last_counted_step + 1))
+    if is_step_0_partial:
+        run_summary.note("note on steps", _PARTIAL_STEP_NOTE)
+    elif not is_step_0_chosen:
+        run_summary.note("note on steps", _MISTAKEN_STEPS_NOTE)
     for log in _logs_of(settings):
-        log.scope.add_recount(StepRecount(start_time, time.time_ns(), is_chosen, is_partial))
+        log.scope.add_recount(StepRecount(start_time, time.time_ns(), is_step_0_chosen, is_step_0_partial))
         log.write_scope()
 
 
 def _logs_of(settings: Settings) -> Iterator[CallLogWriter | EventLogWriter]:
-    """Yield the writer of each log that these settings use: in the folder of cases, and in GEN_CASE_LOG."""
+    """Yield the writer of each log that these settings use: the one beside the cases, and the GEN_CASE_LOG file."""
     if settings.writes_cases:
         yield folder_for(settings).log
     if settings.mode == 3 and settings.log:  # mode 3 writes a log line for each call

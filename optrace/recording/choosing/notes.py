@@ -1,7 +1,10 @@
-"""The summary's lines on how the steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
+"""The lines of the summary at exit on how steps were counted, and on what `--steps`, `--modules` and `--ranks` chose.
 
-The summary is printed at exit. A step is one turn of the program's main loop, and its *source* is what the steps were
-counted by, such as an optimiser. An entry is one item of an option's list, such as `150-152`.
+Those options choose turns of the program's main loop (steps), layers of the model (modules), and processes of a
+distributed job (ranks). Together they are the *scope*. An entry is one item of an option's list, such as `150-152`. A
+`StepSource` is the kind of event by which steps were counted, such as an optimiser's updates.
+
+`run_summary.noted(kind)` returns the texts of one kind that the program's processes have saved for the summary.
 """
 
 import os
@@ -42,11 +45,12 @@ def has_choices() -> bool:
 
 
 def _best_step_source() -> StepSource:
+    """Return the most reliable kind of event by which any process has counted steps."""
     return max((StepSource[name] for name in run_summary.counted_steps), default=StepSource.NOTHING)
 
 
 def _all_choices() -> ChosenCalls:
-    """Return a scope with the entries of all the run's processes and `capture` blocks."""
+    """Return one scope that joins the choices of all the program's processes and `capture` blocks."""
     return ChosenCalls(
         NumberChoice(",".join(run_summary.noted("chosen steps")), "step"),
         ModuleChoice(";".join(run_summary.noted("chosen modules"))),
@@ -55,7 +59,10 @@ def _all_choices() -> ChosenCalls:
 
 
 def _describe_unmatched(scope: ChosenCalls, source: StepSource) -> Iterator[str]:
-    """Yield a line for each entry that matched nothing. Stop if no rank or no step matched, as that explains all."""
+    """Yield a line for each entry that matched nothing.
+
+    If no rank or no step matched at all, then the later options had no calls to match, so they are not reported.
+    """
     ranks = list(map(int, run_summary.noted("rank")))
     yield from _describe_unmatched_ranks(scope.ranks, ranks)
     if scope.ranks and not any(rank in scope.ranks for rank in ranks):
@@ -69,7 +76,7 @@ def _describe_unmatched(scope: ChosenCalls, source: StepSource) -> Iterator[str]
 
 
 def _describe_unmatched_ranks(choice: NumberChoice, ranks: list[int]) -> Iterator[str]:
-    # A rank that gives a summary of its own knows from this variable that the other ranks exist.
+    # If each rank prints its own summary, it has not met the other ranks. This variable says how many there are.
     world_size = os.environ.get("WORLD_SIZE", "")
     for entry in choice.unmatched(ranks):
         if not (world_size.isdecimal() and entry.first < int(world_size)):
@@ -83,5 +90,6 @@ def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Itera
     for entry in map(str, choice.ranges):
         if used.isdisjoint([format_step_match(entry, StepSource.NOTHING), format_step_match(entry, source)]):
             yield f"--steps {entry} matched no call{advice}"
+    # The entry `signal` asks for the step that follows each SIGUSR2.
     if choice.has_signal and format_step_match(SIGNAL, StepSource.NOTHING) not in used:
         yield f"--steps signal matched no call{advice or ': no step with calls followed a SIGUSR2'}"

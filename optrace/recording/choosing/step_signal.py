@@ -7,18 +7,18 @@ from typing import Any
 
 
 class StepSignal:
-    """The process's handler of SIGUSR2. It also calls any handler that the program has set for that signal."""
+    """Listens for SIGUSR2, and tells whether a signal has asked for the current step to be recorded."""
 
     def __init__(self) -> None:
-        self.is_step_requested = False  # whether a signal came before the current step
+        self.is_step_requested = False  # whether a signal came during the step before the current one
         self._is_next_step_requested = False
         self._handler: _RequestHandler | None = None
 
     def listen(self) -> None:
-        """Set the handler, unless it is set. The program may have replaced it since the last time.
+        """Install the handler of SIGUSR2, unless it is installed. The program may have replaced it since the last call.
 
-        Only the main thread can do that. The handler stays after capture ends, since a late signal would otherwise
-        kill the program.
+        This does nothing outside the main thread, where Python allows no handler to be installed. The handler stays
+        after capture ends, since a late signal would otherwise kill the program.
         """
         current_handler = signal.getsignal(signal.SIGUSR2)
         is_set = self._handler is not None and current_handler is self._handler
@@ -34,7 +34,7 @@ class StepSignal:
         self._is_next_step_requested = True
 
     def begin_step(self) -> None:
-        """Make a signal that came during the step that has just ended count for the new one."""
+        """Start a new step, which is requested if a signal came during the step that has just ended."""
         self.is_step_requested = self._is_next_step_requested
         if self.is_step_requested:
             self._is_next_step_requested = False

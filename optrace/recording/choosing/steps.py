@@ -1,10 +1,12 @@
-"""Following the program's steps: `optrace.step()`, and the events that frameworks report.
+"""Counting the program's steps, and recording only during the steps that the user has chosen with `--steps`.
 
-A step is one turn of the program's main loop. The count follows the best *source* of events so far: `optrace.step()`,
-an optimiser, or the calls of the outermost module. When a better one appears, all earlier calls become part of step 0.
+A step is one turn of the program's main loop. Steps are counted by the best *source* of events that has appeared so
+far: calls of `optrace.step()`, or else an optimiser's updates, or else the calls of the model's outermost layer
+(module). When a better source appears, all earlier calls become part of step 0.
 
-After each event, recording is switched on or off, as the user's `--steps` requires. That concerns the sessions, which
-are the captures that are running, and the hooks, through which they see all the ops of a framework.
+After each event, sessions and hooks are switched on or off. A session is one running capture: that of the whole
+process, or that of one `with optrace.capture(...)` block. A hook is code that sees all the ops of a framework such as
+PyTorch. It also reports that framework's events.
 """
 
 from __future__ import annotations
@@ -29,11 +31,11 @@ from optrace.runtime import adapters, stack
 if TYPE_CHECKING:
     from optrace.model.protocols import StepReporting
 
-_stepping_hooks: list[StepReporting] = []  # those of the frameworks that the program has imported
-_do_blocks_share_count = False  # if not, each outermost `capture` block counts from 0
-# The thread that ended the latest step, or else started capture. Only it switches its hooks off, since a thread cannot
-# switch those of another on again.
-_stepping_thread = 0
+_hooks_that_report_steps: list[StepReporting] = []  # one for each such framework that the program has imported
+_keeps_count_between_blocks = False  # if not, each outermost `capture` block counts from 0
+# The thread that ended the latest step, or else started capture. Each thread can switch only its own hooks. So
+# only this thread switches them off, since it will see the next step begin, and can then switch them on again.
+_main_loop_thread = 0
 
 
 def step() -> None:
@@ -42,56 +44,57 @@ def step() -> None:
     Each recorded call is logged with its step, and `--steps` chooses among them. Without this function, the steps are
     counted by the program's optimiser, or else by the calls of its outermost module.
     """
-    global _do_blocks_share_count
-    if is_being_compiled():  # Counting here would break the graph.
+    global _keeps_count_between_blocks
+    if is_being_compiled():  # Counting here would make `torch.compile` split its graph.
         return
     if stack.is_capture_on:
-        _handle(_counter.note_program_step)
-    else:  # The program numbers its own steps, so a later block goes on with these numbers.
-        if not _do_blocks_share_count:
+        _handle_event(_counter.note_program_step)
+    else:  # Count even with capture off, so that a later `capture` block logs the program's true step numbers.
+        if not _keeps_count_between_blocks:
             _counter.restart()
-        _do_blocks_share_count = True
+        _keeps_count_between_blocks = True
         _counter.note_program_step()
 
 
 def start_counting_steps(for_whole_process: bool) -> None:
-    """Count steps from here on. Capture calls this before it starts a session, for the process or for a block."""
-    global _do_blocks_share_count, _stepping_thread
-    _stepping_thread = get_ident()
+    """Count steps from now on. Call this before starting a session, for the whole process or for a block."""
+    global _keeps_count_between_blocks, _main_loop_thread
+    _main_loop_thread = get_ident()
     is_recording = any(session.is_active for session in stack.open_sessions())
-    if not is_recording and not _do_blocks_share_count:
+    if not is_recording and not _keeps_count_between_blocks:
         _counter.restart()
         step_signal.forget_requests()
     if for_whole_process:
-        _do_blocks_share_count = True
-    _await_frameworks()
+        _keeps_count_between_blocks = True
+    _listen_to_frameworks_once_imported()
 
 
 def forget_step_count() -> None:
     """Let the next capture count its steps from 0."""
-    global _do_blocks_share_count
-    _do_blocks_share_count = False
+    global _keeps_count_between_blocks
+    _keeps_count_between_blocks = False
 
 
 def switch_recording_for_step() -> None:
     """Start or stop each session for the current step, and switch this thread's hooks off if none needs them."""
     for session in stack.open_sessions():
-        session.follow_step(_counter.source)
-    if _stepping_hooks:
+        session.switch_for_current_step(_counter.source)
+    if _hooks_that_report_steps:
         sessions = [session for session in stack.sessions_of_thread(get_ident()) if session.is_active]
         is_outside_chosen_steps = bool(sessions) and all(session.is_outside_chosen_steps for session in sessions)
-        for hook in _stepping_hooks:
-            hook.switch(is_on=not is_outside_chosen_steps or get_ident() != _stepping_thread)
+        for hook in _hooks_that_report_steps:
+            hook.switch(is_on=not is_outside_chosen_steps or get_ident() != _main_loop_thread)
 
 
 @deferring_signals_and_forks
-def _handle(event: Callable[[], None]) -> None:
+def _handle_event(event: Callable[[], None]) -> None:
     """Pass an event to the counter, and act on the result. No failure gets past this function into the program."""
     frame = stack.innermost_running_op()
-    if frame is not None and frame.is_inside_optrace:  # The event is not the program's, but a reference kernel's, say.
+    # Ignore an event from code that optrace has called, such as a kernel that `optrace watch` is testing.
+    if frame is not None and frame.is_inside_optrace:
         return
     try:
-        report_unrecorded_compiled_runs()  # Compiled code that has run so far counts for the step that may end here.
+        report_unrecorded_compiled_runs()  # ops that compiled code has run so far belong to the step that may end here
         previous_step = stack.current_step
         previous_source = _counter.source
         event()
@@ -100,14 +103,14 @@ def _handle(event: Callable[[], None]) -> None:
             _note_new_count(is_new_step)
         switch_recording_for_step()
         if is_new_step:
-            _note_unhooked_threads()
+            _report_threads_with_hooks_off()
     except Exception as error:  # noqa: BLE001
         notices.warn_once(f"could not follow the program's steps ({type(error).__name__}); the program goes on")
 
 
-def _note_unhooked_threads() -> None:
+def _report_threads_with_hooks_off() -> None:
     """Report that a chosen step may lack calls, for each other thread whose hooks are still off."""
-    threads = {thread for hook in _stepping_hooks for thread in hook.unhooked_threads()}
+    threads = {thread for hook in _hooks_that_report_steps for thread in hook.unhooked_threads()}
     for thread in threads - {get_ident()}:
         for session in stack.sessions_of_thread(thread):
             if session.is_active and not session.is_outside_chosen_steps:
@@ -115,10 +118,13 @@ def _note_unhooked_threads() -> None:
 
 
 def _note_new_count(is_new_step: bool) -> None:
-    """Pass the new count to the summary. At a new step, act on any SIGUSR2 that has come."""
-    global _stepping_thread
+    """Pass the new count to the summary that is printed at exit.
+
+    With `--steps signal`, a new step is recorded if SIGUSR2 came during the step before it. That is also decided here.
+    """
+    global _main_loop_thread
     if is_new_step:
-        _stepping_thread = get_ident()
+        _main_loop_thread = get_ident()
     source = _counter.source.name
     run_summary.counted_steps[source] = max(run_summary.counted_steps[source], _counter.counted_steps)
     if is_new_step and step_signal.is_listening:
@@ -134,13 +140,13 @@ def _note_recount(start_time: int) -> None:
         session.note_recount(start_time)
 
 
-_counter = StepCounter(_note_recount)
+_counter = StepCounter(on_recount=_note_recount)
 
 
 class _FrameworkListener:
-    """The object to which a framework's hook reports the events that may end a step. It is a `StepListener`.
+    """The object to which a framework's hook reports the events that may end a step.
 
-    An optimiser's `key` stands for the parameters that it updates.
+    It follows the protocol `StepListener`. A `key` identifies an optimiser by the parameters that it updates.
     """
 
     def __init__(self, hook: StepReporting) -> None:
@@ -153,23 +159,23 @@ class _FrameworkListener:
         return _counter.source <= StepSource.MODULE
 
     def note_optimiser(self, key: Hashable) -> None:
-        _handle(partial(_counter.note_optimiser, key))
+        _handle_event(partial(_counter.note_optimiser, key))
 
     def note_optimiser_step(self, key: Hashable) -> None:
         self.optimiser_steps += 1
-        _handle(partial(_counter.note_optimiser_step, key))
+        _handle_event(partial(_counter.note_optimiser_step, key))
 
     def note_outermost_call(self, module: object, has_parameters: bool) -> None:
-        # Only from here on does a decorated op pay for the search for its module.
+        # A module has run, so from now on each decorated op looks up the module that it runs in. That takes time.
         stack.find_module = self._hook.running_module
-        _handle(partial(_counter.note_outermost_call, module, has_parameters))
+        _handle_event(partial(_counter.note_outermost_call, module, has_parameters))
 
 
 @cache
-def _await_frameworks() -> None:
-    """Listen to each framework that has tensors and a hook, as soon as the program has imported it."""
+def _listen_to_frameworks_once_imported() -> None:
+    """Arrange to get the events of each framework that has a hook, as soon as the program has imported it."""
     for framework in adapters.supported_frameworks("hook"):
-        if framework in adapters.supported_frameworks():
+        if framework in adapters.supported_frameworks():  # This leaves out Triton, which has a hook but no tensors.
             call_after_import(framework, partial(_listen_to, framework))
 
 
@@ -179,7 +185,7 @@ def _listen_to(framework: str) -> None:
         hook = cast("StepReporting", adapters.hook(framework))
         if hasattr(hook, "report_steps"):
             hook.report_steps(_FrameworkListener(hook))
-            _stepping_hooks.append(hook)
+            _hooks_that_report_steps.append(hook)
             switch_recording_for_step()
 
 

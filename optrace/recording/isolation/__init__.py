@@ -1,1 +1,1 @@
-"""Keeping optrace's work apart from the program's signal handlers, forks and random numbers."""
+"""Keeping optrace's work from disturbing the recorded program's signal handlers, forks, imports and random numbers."""

@@ -1,7 +1,8 @@
 """Running a piece of optrace's work without a signal handler or a fork in the middle of it.
 
-Handlers and forks wait for any function that counts as optrace's work. Such a function first lets a fork that has begun
-finish, and at its end runs the handlers that have waited.
+While a function that is marked with `counts_as_work_of(WorkOwner.OPTRACE)` runs, the program's signal handlers and the
+forks of other threads are deferred. Such a function has two duties. At its start, it waits for any fork that has
+already begun. At its end, it runs the handlers that were deferred.
 """
 
 from collections.abc import Callable
@@ -10,23 +11,27 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from optrace.recording.isolation import forks, signals
-from optrace.recording.isolation.places import CodePlace, counts_as_work_of
+from optrace.recording.isolation.work_owner import WorkOwner, counts_as_work_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def start_deferring_signals_and_forks(for_all_threads: bool = False) -> None:
-    """Make signal handlers and forks wait for optrace from here on. Capture calls this before it starts."""
+    """Wrap the program's signal handlers and `os.fork`, so that they can be deferred. Call this before capture starts.
+
+    Only the main thread can wrap the handlers. If another thread calls this with `for_all_threads`, the main thread
+    wraps them at its next call of an op.
+    """
     forks.guard_forks()
     signals.guard_handlers(for_all_threads)
 
 
 def deferring_signals_and_forks(function: Callable[P, R]) -> Callable[P, R]:
-    """Return a version of `function` for which signal handlers and forks wait."""
+    """Return a version of `function` during which signal handlers and forks are deferred."""
 
     @wraps(function)
-    @counts_as_work_of(CodePlace.OPTRACE)
+    @counts_as_work_of(WorkOwner.OPTRACE)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if forks.forking_threads:
@@ -40,13 +45,16 @@ def deferring_signals_and_forks(function: Callable[P, R]) -> Callable[P, R]:
 
 
 class SignalDeferringBlock:
-    """A context manager, or a decorator, for whose start and end signal handlers and forks wait."""
+    """A wrapper around the context manager that `make_block` returns. It can also be used as a decorator.
+
+    Signal handlers and forks are deferred while the context is entered and exited, but not in the body of the block.
+    """
 
     def __init__(self, make_block: Callable[[], AbstractContextManager[None]]) -> None:
         self._make_block = make_block
         self._entered = ExitStack()
 
-    @counts_as_work_of(CodePlace.OPTRACE)
+    @counts_as_work_of(WorkOwner.OPTRACE)
     def __enter__(self) -> None:
         try:
             if forks.forking_threads:

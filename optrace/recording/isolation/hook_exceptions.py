@@ -1,21 +1,26 @@
-"""Making sure that a signal handler's exception reaches the program when it is raised under a hook.
+"""Making sure that a signal handler's exception reaches the program, even if it is raised inside a hook.
 
-A hook is Python code that a framework calls from C++, where no handler would run without capture. The C++ code may
-drop an exception or replace it: PyTorch takes any `TypeError` in `x += y` to mean that it should try `x + y`. So the
-exception is followed with a trace function, and is raised again in the framework's caller if it does not arrive there.
+A hook is Python code of optrace's that a framework calls from C++ for each op. Without a hook, no signal handler would
+run in the middle of that C++ code. The C++ code may drop an exception or replace it: PyTorch takes any `TypeError` in
+`x += y` to mean that it should try `x + y`. So a trace function (see `sys.settrace`) follows the exception. If the
+exception does not arrive in the Python code that called the framework, it is raised again there.
 """
 
 import sys
 from types import FrameType
 from typing import Any
 
-# The modules or packages of the hooks that are loaded. Two more count as hooks: the module that PyTorch calls
-# before each call of a hook, and the package whose finalisers the garbage collector may call at any time.
+# The modules and packages whose code counts as a hook. Each hook is added when it is loaded. The first two entries are
+# not hooks, but C code calls them too. PyTorch calls the first before each call of a hook, and the garbage collector
+# may call the finalisers of the second at any time.
 hook_module_names = {"torch._library.simple_registry", "optrace.store"}
 
 
-def follow_out_of_hook(error: BaseException, frame: FrameType | None) -> None:
-    """Follow an exception that is about to be raised in `frame`, if a hook is running and no debugger is tracing."""
+def make_sure_program_gets(error: BaseException, frame: FrameType | None) -> None:
+    """Start to follow an exception that is about to be raised in `frame`.
+
+    This does nothing outside a hook, or if a trace function is already set, as it is by a debugger.
+    """
     hook_frame = _find_hook_entry(frame)
     if hook_frame is not None and sys.gettrace() is None:
         hook_frame.f_trace = _ExceptionFollower(error).trace_hook
@@ -40,10 +45,11 @@ class _ExceptionFollower:
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
-        self._has_reached_hook = False  # it does not if the program catches it inside a custom op
+        # This stays false if the program catches the exception inside a function that the hook has called.
+        self._has_reached_hook = False
 
     def trace_hook(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Watch the hook's frame. If the exception leaves it, go on to watch the caller's frame."""
+        """Watch the hook's frame. If the exception leaves that frame, go on to watch the caller's frame."""
         if event == "exception":
             self._has_reached_hook = self._is_followed(argument)
         elif event == "return" and self._has_reached_hook and frame.f_back is not None:

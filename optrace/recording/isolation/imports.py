@@ -1,6 +1,7 @@
 """Calling a function once the program has imported a framework, without importing that framework first.
 
-wrapt can do the same, but importing it loads asyncio and ssl, which would slow the start of every recorded program.
+The library wrapt can do the same, but importing wrapt loads asyncio and ssl, which would slow the start of every
+recorded program.
 """
 
 import sys
@@ -13,7 +14,7 @@ _callbacks_by_module: dict[str, list[Callable[[], None]]] = {}
 
 
 def call_after_import(module_name: str, callback: Callable[[], None]) -> None:
-    """Call `callback` when the top-level module has been imported, or at once if it has been already."""
+    """Call `callback` once the top-level module has been imported. If it is imported already, call it now."""
     _callbacks_by_module.setdefault(module_name, []).append(callback)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
@@ -26,8 +27,11 @@ def _run_callbacks(module_name: str) -> None:
         callback()
 
 
-class _AwaitedModuleFinder:
-    """An import finder that lets the later finders find an awaited module, and wraps the loader that they choose."""
+class _CallbackFinder:
+    """An import finder that gives a `_CallbackLoader` to each module that has callbacks.
+
+    It leaves the search itself to the later finders in `sys.meta_path`.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _callbacks_by_module:
@@ -36,13 +40,16 @@ class _AwaitedModuleFinder:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _CallingLoader(spec.loader)  # type: ignore[assignment]
+                    spec.loader = _CallbackLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _CallingLoader:
-    """A stand-in for a module's loader, which runs the callbacks after the module. The module never sees it."""
+class _CallbackLoader:
+    """A wrapper around a module's real loader, which runs the callbacks after it has executed the module.
+
+    It gives the module its real loader back first, so the module's code never sees the wrapper.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -57,4 +64,4 @@ class _CallingLoader:
         _run_callbacks(module.__spec__.name)
 
 
-_FINDER = _AwaitedModuleFinder()
+_FINDER = _CallbackFinder()

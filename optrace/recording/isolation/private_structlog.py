@@ -1,8 +1,9 @@
-"""Importing structlog without a trace that the program could see.
+"""Importing the logging library structlog without any effect that the program could see.
 
-structlog imports rich if it can, and rich draws from the program's `random` stream as it loads. Putting the stream
-back would repeat the numbers that other threads drew meanwhile. So optrace loads structlog without rich, and keeps
-that copy to itself. If the program imports structlog later, it gets a whole one, just as it would without capture.
+structlog imports the library rich if that is installed, and rich draws numbers from the global `random` generator as it
+loads. That would change the program's random numbers. Restoring the generator afterwards would repeat the numbers that
+other threads drew meanwhile. So optrace loads structlog without rich, and removes that copy from `sys.modules`. If the
+program imports structlog later, it gets a new copy that can use rich.
 """
 
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 
 class _RichBlocker:
-    """An import finder that refuses rich to the thread that made the finder."""
+    """An import finder that makes `import rich` fail, but only in the thread that made the finder."""
 
     def __init__(self) -> None:
         self._thread = get_ident()
@@ -23,7 +24,7 @@ class _RichBlocker:
 
 
 def import_structlog() -> Any:
-    """Return the `structlog` module: the program's if it has imported one, and else a private copy."""
+    """Return the `structlog` module: the program's copy if it has imported one, and otherwise a private copy."""
     if "structlog" in sys.modules:
         return import_module("structlog")
     earlier_modules = set(sys.modules)
@@ -38,7 +39,10 @@ def import_structlog() -> Any:
 
 
 def _forget_modules(new_names: set[str]) -> None:
-    """Unload structlog, and the parts of any package that failed to load: asyncio's would break each later import."""
+    """Remove structlog from `sys.modules`, and also the new submodules of any package that failed to load.
+
+    If asyncio fails to load and its submodules stay, then every later import of asyncio fails too.
+    """
     for name in new_names:
         package = _package_of(name)
         if package == "structlog" or package not in sys.modules:

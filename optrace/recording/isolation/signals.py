@@ -1,9 +1,10 @@
-"""Making the program's signal handlers wait while optrace works, as they wait while a C function runs.
+"""Deferring the program's signal handlers while optrace works, as Python defers them while a C function runs.
 
-Python runs a handler between any two instructions of the main thread. An exception that it raised inside optrace could
-be taken for a failure of the disk, even by the standard library, and could leave a case half written. So each handler
-is wrapped. The wrapper puts a signal aside if it arrives inside optrace, and optrace calls `run_deferred_handlers`
-whenever it hands control back to the program. The `signal` module still shows the program its own handlers.
+Python runs a handler between any two instructions of the main thread. If the handler raised an exception inside
+optrace, then optrace or the standard library could mistake it for a failure of the disk. It could also leave a file
+half written. So each handler is wrapped. The wrapper defers a signal that arrives during optrace's work, and optrace
+calls `run_deferred_handlers` whenever it returns to the program. `signal.getsignal` still returns the program's
+handlers, and not the wrappers.
 """
 
 import os
@@ -16,10 +17,10 @@ from importlib import import_module
 from types import FrameType
 from typing import Any
 
-from optrace.recording.isolation.hook_exceptions import follow_out_of_hook
-from optrace.recording.isolation.places import CodePlace, counts_as_work_of, place_of
+from optrace.recording.isolation.hook_exceptions import make_sure_program_gets
+from optrace.recording.isolation.work_owner import WorkOwner, counts_as_work_of, work_owner_of
 
-# optrace may be stuck, say on a full pipe. A signal that has waited this long is handled when it arrives again.
+# optrace may be stuck, say on a full pipe. If a signal has been deferred this long, a repeat of it runs at once.
 _LONGEST_WAIT_SECONDS = 3.0
 _SIGACTION_BYTES = 512  # more than C's `struct sigaction` takes on any system
 
@@ -28,10 +29,11 @@ _c_signal: Any = import_module("_signal")
 _set_handler = _c_signal.signal
 _get_handler = _c_signal.getsignal
 
-# What the main thread must do as soon as it leaves optrace. A signal's key is its number, so repeats merge.
+# The functions that the main thread must call as soon as it leaves optrace. A handler's key is its signal's number, so
+# a repeated signal is handled once. The keys "exception" and "guard" are for two other deferred tasks, made below.
 deferred_handlers: dict[Hashable, Callable[[], object]] = {}
 
-_arrival_times: dict[int, float] = {}  # when each signal last began to wait, by its number
+_arrival_times: dict[int, float] = {}  # when each signal was last deferred, by its number
 _are_handlers_guarded = False
 
 
@@ -42,26 +44,26 @@ class _GuardedHandler:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        # The place says whose code was interrupted: the program's, optrace's, or a callback that optrace has called.
-        place = place_of(frame)
-        if place is CodePlace.OPTRACE and not _is_overdue(number):
-            self._put_aside(number)
+        # The owner says whose code was interrupted: the program's, optrace's, or a callback that optrace has called.
+        owner = work_owner_of(frame)
+        if owner is WorkOwner.OPTRACE and not _is_overdue(number):
+            self._defer(number)
             return
-        if place is CodePlace.OPTRACE:
+        if owner is WorkOwner.OPTRACE:
             deferred_handlers.pop(number, None)
         try:
             self.handler(number, frame)
         except BaseException as error:
-            if place is not CodePlace.PROGRAM:  # optrace may catch the exception, so it is raised again afterwards
+            if owner is not WorkOwner.PROGRAM:  # optrace may catch the exception, so it is raised again afterwards
                 deferred_handlers["exception"] = partial(_raise, error)
             else:
                 # This keeps the exception from being lost in a framework's C++ code on its way to the program.
-                follow_out_of_hook(error, frame)
+                make_sure_program_gets(error, frame)
             if error.__traceback__ is not None:
                 error.__traceback__ = error.__traceback__.tb_next  # the program's traceback does not show this frame
             raise
 
-    def _put_aside(self, number: int) -> None:
+    def _defer(self, number: int) -> None:
         if number not in deferred_handlers:
             _arrival_times[number] = time.monotonic()
             deferred_handlers[number] = lambda: self.handler(number, sys._getframe())
@@ -76,23 +78,23 @@ def _raise(error: BaseException) -> None:
 
 
 def run_deferred_handlers() -> None:
-    """Run the handlers that wait, if the caller is about to return to the program in the main thread."""
-    if _is_main_thread() and place_of(sys._getframe(1).f_back) is CodePlace.PROGRAM:
-        _run_all_waiting()
+    """Run the deferred handlers, if this is the main thread and the caller is about to return to the program."""
+    if _is_main_thread() and work_owner_of(sys._getframe(1).f_back) is WorkOwner.PROGRAM:
+        _run_all_deferred()
 
 
-@counts_as_work_of(CodePlace.PROGRAM)  # so a signal that arrives in here does not wait
-def _run_all_waiting() -> None:
-    """Run each waiting handler, even if an earlier one raises."""
+@counts_as_work_of(WorkOwner.PROGRAM)  # so a signal that arrives during this function is not deferred
+def _run_all_deferred() -> None:
+    """Run each deferred handler, even if an earlier one raises."""
     if deferred_handlers:
         try:
             _, run_handler = deferred_handlers.popitem()
             run_handler()
         except BaseException as error:
-            follow_out_of_hook(error, sys._getframe())
+            make_sure_program_gets(error, sys._getframe())
             raise
         finally:
-            _run_all_waiting()
+            _run_all_deferred()
 
 
 def _is_main_thread() -> bool:
@@ -100,10 +102,11 @@ def _is_main_thread() -> bool:
 
 
 def guard_handlers(for_all_threads: bool = False) -> None:
-    """Wrap the program's handlers, and those that it sets later.
+    """Wrap the program's signal handlers in `_GuardedHandler`, and also the handlers that it sets later.
 
-    Only the main thread can do that, and only it runs handlers. If another thread starts capture `for_all_threads`,
-    the main thread does it at its next call of an op.
+    Only the main thread can set a handler. If another thread calls this with `for_all_threads`, the work is deferred
+    until the main thread next calls an op. Without `for_all_threads`, such a call does nothing: no handler runs in that
+    thread.
     """
     global _are_handlers_guarded
     if _are_handlers_guarded:
@@ -121,7 +124,7 @@ def guard_handlers(for_all_threads: bool = False) -> None:
 
 
 def _guard_existing_handler(number: int) -> None:
-    """Wrap a signal's handler, and keep the system's `sigaction` for it, which C code may have changed."""
+    """Wrap a signal's Python handler, and then restore the signal's C `sigaction`, which a library may have set."""
     import ctypes  # not needed while capture is off
 
     sigaction = ctypes.CDLL(None).sigaction

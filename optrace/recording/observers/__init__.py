@@ -1,1 +1,1 @@
-"""Observers, which are told as each recorded call begins and ends: their protocol, and the ones that optrace has."""
+"""The observers, which are told when each recorded call begins and ends, and write it down as a case or log lines."""

@@ -1,9 +1,14 @@
-"""Turning calls into case files. A call whose case is on disk already costs no write.
+"""Writing the case files, each of which describes one call. Nothing is written if an equal case is on disk already.
 
-A case's text is a head, which has the inputs and is known before the call, and a tail, which has the outcome. An
-unfinished case is a head that is written before the call runs, so that it is on disk if the process crashes. A call's
-signature describes its inputs without their values, and has the head as a template into which those are filled. Large
-values go to value files beside the case. `now` is always the time in nanoseconds.
+A case's text has two parts. The *head* has the inputs, and is known before the call. The *tail* has the outputs or the
+error. An *unfinished* case is a head that is written before the call runs, so that it is on disk if the process
+crashes. Large values go to *value files* beside the case.
+
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. Its `template` is the text of a head, with a placeholder for each tensor's values. An `OutputSignature` has
+the same for a result and a tail.
+
+`now` is always the time in nanoseconds.
 """
 
 import errno
@@ -41,55 +46,56 @@ class CaseWriter:
 
     def __init__(self, folder: CaseFolder, settings: Settings) -> None:
         self._folder = folder
-        self._policy = ValuePolicy(settings)  # reads those of the values that the settings keep
+        self._value_policy = ValuePolicy(settings)  # decides which tensors' values are kept, and reads them
         # This applies GEN_CASE_LIMIT: how many cases of each signature may keep their values.
-        self._limit = (
+        self._case_limit = (
             None if settings.cases_per_signature is None else CaseLimit(settings.dir, settings.cases_per_signature)
         )
-        self.index = CaseIndex(folder)
+        self.index = CaseIndex(folder)  # remembers which cases are on disk
         self._cases_without_values: SignatureCache[Signature, CaseInProgress] = SignatureCache(4096)
-        # The signatures whose values did not fit, each with how often files had been deleted from the folder by
-        # then. A later deletion may have made room.
+        # The signatures whose values did not fit within the disk limit. Each maps to the number of times that the user
+        # had deleted the folder when it did not fit. If that number has risen since, there may be room again.
         self._too_large: SignatureCache[Signature, int] = SignatureCache(4096)
 
     def begin(self, signature: Signature, inputs: list[Any], now: int, rows: CallRows | None = None) -> CaseInProgress:
         """Begin a case with the values of these input tensors, or a case without values if a limit has been reached.
 
-        `rows` says which rows the call touches, if only those of some tensors are to be kept.
+        `rows` is given if only the touched rows of some tensors are to be kept, such as some pages of a KV cache.
         """
         if signature in self._too_large:
             self._folder.check_for_deletion()
             if self._too_large.get(signature) == self._folder.deletions:
                 return self._begin_past_disk_limit(signature, now)
-        if self._limit is not None and not self._limit.has_room(signature.template.digest):
+        if self._case_limit is not None and not self._case_limit.has_room(signature.template.digest):
             return self._begin_past_case_limit(signature, now)
+        # `read_inputs` fills these two with the value files to write, and with the bytes of the small inputs.
         files: ValueFiles = {}
         copies: dict[int, bytes] = {}
-        if rows is not None and not self._policy.keeps_all_indices(signature.readers):
-            rows.forget_indices()
+        if rows is not None and not self._value_policy.keeps_all_indices(signature.readers):
+            rows.forget_indices()  # Replay will generate other indices, so the recorded rows would be the wrong ones.
         call_signature = signature if rows is None else rows.signature
-        case = CaseInProgress(
-            call_signature, self._policy.read_inputs(call_signature.readers, inputs, files, copies), None
-        )
-        if self._limit is not None and not self._limit.take_place(signature.template.digest, case.digest):
+        input_values = self._value_policy.read_inputs(call_signature.readers, inputs, files, copies)
+        case = CaseInProgress(call_signature, input_values, None)
+        if self._case_limit is not None and not self._case_limit.take_place(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self.index.find_earlier_case(case, now)
-        # `files` has the values that are too large for the case's text. A call that does not check its files trusts
-        # that they are on disk. `true_hashes` is None if they do not fit, and otherwise usually empty.
+        # `checks_its_files` is false if an equal case was on disk a moment ago. Its value files are then there too.
         if case.checks_its_files and (files or not self._has_ample_room(len(case.head))):
             text_bytes = 0
             if case.earlier_case is None:
                 text_bytes = whole_blocks(len(case.head))
-                self._folder.check_for_deletion()  # Writing the values would make the op's folder again, and hide that.
-            true_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
-            if true_hashes is None:
+                # Notice a deleted folder now, because writing the value files would create that folder again.
+                self._folder.check_for_deletion()
+            # The result is None if the files do not fit. Otherwise it is usually empty: see `_with_corrected_hashes`.
+            corrected_hashes = self._folder.store_values(signature.op.name, files, text_bytes)
+            if corrected_hashes is None:
                 self._too_large.put(signature, self._folder.deletions)
                 return self._begin_past_disk_limit(signature, now)
-            if true_hashes:
-                case = CaseInProgress(call_signature, _correct_hashes(case.input_values, true_hashes), None)
+            if corrected_hashes:
+                case = CaseInProgress(call_signature, _with_corrected_hashes(case.input_values, corrected_hashes), None)
         case.input_copies = copies
         case.rows = rows
-        case.why_no_outputs = self._policy.why_no_outputs(signature.op, case.input_values)
+        case.why_no_outputs = self._value_policy.why_no_outputs(signature.op, case.input_values)
         self._write_head(case)
         return case
 
@@ -108,7 +114,10 @@ class CaseWriter:
         return case
 
     def begin_again(self, case: CaseInProgress, signature: Signature, now: int) -> CaseInProgress:
-        """Return a case that takes the place of this one, whose call has turned out to have this signature."""
+        """Return a new case with this signature, and discard `case`.
+
+        This is for a call that has turned out to need another signature, for example because it drew random numbers.
+        """
         if case.why_no_values is not None:
             new_case = self.begin_without_values(signature, case.why_no_values, now)
         else:
@@ -121,7 +130,7 @@ class CaseWriter:
         return new_case
 
     def _has_ample_room(self, text_bytes: int) -> bool:
-        """Return whether the limit surely has room for a text with values. That saves working out its exact cost."""
+        """Return whether a case's text with values surely fits the disk limit. This is quicker than an exact test."""
         return text_bytes + BLOCK_BYTES <= self._folder.account.budget.room(WritePriority.VALUES)
 
     def _begin_past_disk_limit(self, signature: Signature, now: int) -> CaseInProgress:
@@ -133,8 +142,9 @@ class CaseWriter:
         return self.begin_without_values(signature, _PAST_CASE_LIMIT, now)
 
     def _write_head(self, case: CaseInProgress) -> None:
-        """Write an unfinished case, unless a case with the same inputs is on disk. Either one gives `case` its id."""
+        """Write an unfinished case, unless a case with the same inputs is on disk. Set `case.id` to that file's id."""
         if case.earlier_case is None:
+            # The head declares the oldest version of the file format that can hold it.
             head = declare_version(case.head, case.signature.template.version)
             case.unfinished = self._folder.begin_case(case.signature.op.name, head)
             case.id = case.unfinished.name.id
@@ -142,97 +152,101 @@ class CaseWriter:
             case.id = case.earlier_case.id
 
     def finish(
-        self, case: CaseInProgress, returned: OutputSignature, inputs: list[Any], outputs: list[Any]
+        self, case: CaseInProgress, output_signature: OutputSignature, inputs: list[Any], outputs: list[Any]
     ) -> str | None:
         """Finish a case that has values, given its input and output tensors as they are after the call."""
         if case.rows is not None:
-            returned = case.rows.describe_outputs(returned, outputs)
-        readers = returned.readers
-        changes: ChangedInputs = ()
-        for name, description, tensor in self._policy.find_changed_inputs(case, inputs):
+            output_signature = case.rows.describe_outputs(output_signature, outputs)
+        readers = output_signature.readers
+        changes: ChangedInputs = ()  # An input that the call has changed is recorded like an output.
+        for name, description, tensor in self._value_policy.find_changed_inputs(case, inputs):
             changes += ((name, description),)
             readers = [*readers, TensorReader(description)]
             outputs = [*outputs, tensor]
-        template = returned.template(changes)
+        template = output_signature.template(changes)
         reason = case.why_no_outputs
         if reason is None:
             files: ValueFiles = {}
-            output_values = self._policy.read_outputs(readers, outputs, files)
+            output_values = self._value_policy.read_outputs(readers, outputs, files)
             if finished_id := self._finish_with_values(case, template, output_values, files):
                 return finished_id
             _report_disk_limit()
             reason = PAST_DISK_LIMIT
-        return self._finish_with(case, template.fill_with_omission(reason), template.version)
+        return self._finish_with_tail(case, template.fill_with_omission(reason), template.version)
 
     def _finish_with_values(
         self, case: CaseInProgress, template: CaseTemplate, output_values: list[StoredValues], files: ValueFiles
     ) -> str | None:
-        """Finish a case with its outputs' values. If those do not fit, the case stays unfinished."""
+        """Finish a case with its outputs' values. If the values do not fit, return None and leave it unfinished."""
         op = case.signature.op.name
         tail = template.fill(output_values)
         finished_id = case_id(op, case.digest, tail)
-        if finished_id == case.id and not case.checks_its_files:
+        if finished_id == case.id and not case.checks_its_files:  # An equal case was on disk a moment ago.
             return finished_id
         if not files and self._has_ample_room(len(case.head) + len(tail)):
-            return self._finish_with(case, tail, template.version, finished_id)
+            return self._finish_with_tail(case, tail, template.version, finished_id)
+        # Work out how much more disk space the text will take. A file takes whole blocks.
         text_bytes = whole_blocks(len(case.head) + len(tail))
         if case.unfinished is not None:
             text_bytes -= whole_blocks(len(case.head))
         elif finished_id == case.id or self._folder.has_case(op, finished_id):
             text_bytes = 0
-        true_hashes = self._folder.store_values(op, files, text_bytes)
-        if true_hashes is None:
+        corrected_hashes = self._folder.store_values(op, files, text_bytes)
+        if corrected_hashes is None:
             return None
-        if true_hashes:
-            return self._finish_with(case, template.fill(_correct_hashes(output_values, true_hashes)), template.version)
-        return self._finish_with(case, tail, template.version, finished_id)
+        if corrected_hashes:
+            corrected_tail = template.fill(_with_corrected_hashes(output_values, corrected_hashes))
+            return self._finish_with_tail(case, corrected_tail, template.version)
+        return self._finish_with_tail(case, tail, template.version, finished_id)
 
-    def finish_without_values(self, case: CaseInProgress, returned: OutputSignature) -> str | None:
+    def finish_without_values(self, case: CaseInProgress, output_signature: OutputSignature) -> str | None:
         """Finish a case without values whose call has returned."""
         assert case.why_no_values is not None
-        template = returned.template(())
+        template = output_signature.template(())  # no input is recorded as changed
         tail = template.fill_with_omission(case.why_no_values)
-        finished_id = self._finish_with(case, tail, template.version)
+        finished_id = self._finish_with_tail(case, tail, template.version)
         if finished_id is not None:
-            self._share(case, finished_id, returned)
+            self._keep_for_reuse(case, finished_id, output_signature)
         return finished_id
 
-    def _share(self, case: CaseInProgress, finished_id: str, returned: OutputSignature) -> None:
-        """Let the next calls of a signature share this case without values, which has just got these outputs."""
-        if (
-            case.earlier_case is not None and case.earlier_outputs is not None
-        ):  # Other calls may be using this `CaseInProgress`.
+    def _keep_for_reuse(self, case: CaseInProgress, finished_id: str, output_signature: OutputSignature) -> None:
+        """Keep a finished case without values, so that the next calls with its signature can reuse it."""
+        if case.earlier_case is not None and case.earlier_outputs is not None:
+            # This call reused a case, and then had other outputs. Other calls may still use that object, so replace it.
             case.earlier_case.is_outdated = True
-            case.earlier_case.next_check = 0  # A shortcut for repeated calls sees the flag when a check is due.
+            case.earlier_case.next_check = 0  # Code that logs repeated calls reads the flag only when a check is due.
             case = CaseInProgress(case.signature, case.input_values, case.why_no_values)
         case.id = finished_id
-        case.earlier_outputs = returned
+        case.earlier_outputs = output_signature
         case.earlier_case = self.index.remember(case, finished_id)
         case.unfinished = None
         self._cases_without_values.put(case.signature, case)
 
     def restore_lost_cases(self) -> None:
-        """Write again each case without values that calls have trusted to be on disk, and that is not."""
+        """Write again the cases that the log refers to, but that the user has deleted unnoticed.
+
+        That can happen only to a `TrustedCase`, which has no values and whose file is not checked at each use.
+        """
         for case in list(self._cases_without_values.values()):
             if (
                 isinstance(case.earlier_case, TrustedCase)
                 and case.earlier_outputs is not None
                 and case.earlier_case.is_lost()
             ):
-                again = CaseInProgress(case.signature, case.input_values, case.why_no_values)
-                self._write_head(again)
-                self.finish_without_values(again, case.earlier_outputs)
+                rewritten = CaseInProgress(case.signature, case.input_values, case.why_no_values)
+                self._write_head(rewritten)
+                self.finish_without_values(rewritten, case.earlier_outputs)
 
     def finish_raised(self, case: CaseInProgress, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
-        return self._finish_with(case, render_tail(CallOutcome(raised=error)), OLDEST_FORMAT)
+        return self._finish_with_tail(case, render_tail(CallOutcome(raised=error)), tail_version=OLDEST_FORMAT)
 
-    def _finish_with(
+    def _finish_with_tail(
         self, case: CaseInProgress, tail: bytes, tail_version: int, finished_id: str | None = None
     ) -> str | None:
-        """Make sure that the case with this tail is on disk. The caller may know its id already.
+        """Make sure that the case with this tail is on disk. The caller may pass its `finished_id`, if that is known.
 
-        `tail_version` is the oldest format version that can hold the tail.
+        `tail_version` is the oldest version of the file format that can hold the tail.
         """
         op = case.signature.op.name
         finished_id = finished_id or case_id(op, case.digest, tail)
@@ -251,7 +265,10 @@ class CaseWriter:
         return finished_id
 
     def _check_input_files(self, case: CaseInProgress) -> None:
-        """Raise `FileNotFoundError` if a value file was deleted during the call, which may have changed the input."""
+        """Raise `FileNotFoundError` if an input's value file was deleted during the call.
+
+        The file cannot be written again, because the call may have changed the input.
+        """
         for values in case.input_values:
             if values.file is not None and not self._folder.has_value_file(case.signature.op.name, values.file):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), values.file)
@@ -265,19 +282,21 @@ class CaseWriter:
     def abandon(self, case: CaseInProgress) -> None:
         """Delete the unfinished case that was written for a call, if there is one."""
         if case.launch_watch is not None:
-            case.launch_watch.stop()
+            case.launch_watch.stop()  # It was collecting the precisions of the GPU kernels that the call launches.
         if case.unfinished is not None:
             self._folder.discard_case(case.unfinished)
 
 
-def _correct_hashes(all_values: list[StoredValues], true_hashes: dict[str, str]) -> list[StoredValues]:
+def _with_corrected_hashes(all_values: list[StoredValues], corrected_hashes: dict[str, str]) -> list[StoredValues]:
     """Return the values with the names and hashes that their files really got.
 
-    Another thread may change a tensor before its file is written. `true_hashes` has each such file's hash, by old name.
+    A value file is named after the hash of its tensor, but another thread may change the tensor before the file is
+    written. `corrected_hashes` maps the old name of each such file to the hash of what was written. xxh3 is the hash
+    function.
     """
     corrected = []
     for values in all_values:
-        xxh3 = true_hashes.get(values.file or "")
+        xxh3 = corrected_hashes.get(values.file or "")
         corrected.append(values if xxh3 is None else replace(values, file=name_value_file(xxh3), xxh3=xxh3))
     return corrected
 

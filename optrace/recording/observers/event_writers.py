@@ -1,8 +1,12 @@
-"""Logging calls to a file under GEN_CASE=3, with one line of JSON before an op runs and one when it ends.
+"""Logging calls to a file in capture mode 3, with one line of JSON before an op runs and one when it ends.
 
-A signature describes a call's inputs, or its outputs, without their values. All that the calls of one signature have in
-common is rendered once, as a template with a placeholder for each tensor's address. These lines do not go through
-structlog, which would add about half to the cost of a call.
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. A `TensorTable` is the part of such a description that lists the input tensors, or the output tensors. The
+text that all calls with one signature have in common is rendered once, as a template with a placeholder for each
+tensor's address.
+
+Warnings go to the same file through the library structlog. These lines do not, because structlog would add about half
+to the cost of a call.
 """
 
 import atexit
@@ -26,13 +30,17 @@ from optrace.store.log.call_text import plain_arguments
 from optrace.store.log.events import CalledEvent, RaisedEvent, ReturnedEvent
 
 _CACHED_TEMPLATES = 4096
-_ADDRESS_PLACEHOLDER: Any = Raw(b"\0")  # never occurs in JSON
+_ADDRESS_PLACEHOLDER: Any = Raw(b"\0")  # This byte never occurs in JSON. `Raw` is encoded as it is.
 
-_InputTemplate: TypeAlias = tuple[str, Raw, bytes]  # an op's name, its plain arguments, and its tensors' template
+# An op's name, the JSON of its arguments that contain no tensor, and the template for its input tensors.
+_InputTemplate: TypeAlias = tuple[str, Raw, bytes]
 
 
 class JsonEventWriter:
-    """A `CallObserver` that appends JSON lines to the GEN_CASE_LOG file. Its state for a call is the op's name."""
+    """An observer that appends JSON lines to the GEN_CASE_LOG file.
+
+    For each call, optrace calls `begin`, and then either `end` or `abandon` with what `begin` returned: the op's name.
+    """
 
     def __init__(self, path: str, max_bytes: int | None) -> None:
         from optrace.recording import json_log  # structlog is slow to import
@@ -57,13 +65,16 @@ class JsonEventWriter:
         self.file.write(event)
         return op
 
-    def repeat_of(self, call: RunningCall) -> RepeatShortcut | None:
-        """Return a shortcut for calls like this one, which has just begun, if an earlier one has returned."""
+    def make_shortcut(self, call: RunningCall) -> RepeatShortcut | None:
+        """Return an object that quickly logs the later calls that are like this one, which has just begun.
+
+        Return None if no call with this signature has returned yet, since the outputs are then unknown.
+        """
         outputs = call.signature.latest_outputs
         if outputs is None:
             return None
         inputs = self._input_templates.get(call.signature) or self._render_inputs(call.signature)
-        return _EventRepeat(call, outputs, self, inputs)
+        return _EventShortcut(call, outputs, self, inputs)
 
     def end(self, call: RunningCall, op: str) -> None:
         event: RaisedEvent | ReturnedEvent
@@ -82,14 +93,14 @@ class JsonEventWriter:
             atexit.register(self._retry_ends_at_exit)
 
     def _retry_ends(self) -> None:
-        """Write the ends that could not be written in time. If that still fails, no other call can begin."""
+        """Write the end lines that could not be written earlier. If this raises, the new call is not logged either."""
         with self._retry_lock:
             while self.unwritten_ends:
                 self.file.write(self.unwritten_ends[0])
                 del self.unwritten_ends[0]
 
     def _retry_ends_at_exit(self) -> None:
-        """At exit, write the ends that are still unwritten, or else count their calls as missing."""
+        """At exit, write the end lines that are still unwritten, or else count their calls as missing."""
         if os.getpid() != self.pid:
             return
         try:
@@ -110,8 +121,8 @@ class JsonEventWriter:
         return self._output_templates.put(outputs, _json_template(outputs.tensors))
 
 
-class _EventRepeat(RepeatShortcut):
-    """A shortcut that logs the calls which are like an earlier one. The base class recognises those calls."""
+class _EventShortcut(RepeatShortcut):
+    """Quickly logs the calls that repeat an earlier call. The base class recognises those calls."""
 
     def __init__(
         self, call: RunningCall, outputs: OutputSignature, writer: JsonEventWriter, inputs: _InputTemplate

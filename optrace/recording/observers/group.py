@@ -1,8 +1,11 @@
-"""Choosing the observers for a mode, and telling them that a call begins.
+"""Choosing the observers for a capture mode, and telling them that a call begins.
 
-An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with
-values, and mode 3 writes log lines. A signature describes a call's inputs without the tensors' values. It is found by
-the call's key, which is a hashable form of its op and arguments.
+An observer is told when each call begins and ends, and writes it down. Modes 1 and 2 write cases, without and with the
+tensors' values, and mode 3 writes log lines.
+
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. It is looked up by the call's *key*, which is a hashable form of the same facts. A *shortcut* logs the calls
+that repeat an earlier call, more quickly than an observer would.
 """
 
 import itertools
@@ -31,13 +34,13 @@ _call_numbers = itertools.count(1)
 class _CallSite:
     """A place in the program that calls an op. One place usually makes the same kind of call again and again."""
 
-    __slots__ = ("code", "file", "latest_repeat", "line")
+    __slots__ = ("code", "file", "latest_shortcut", "line")
 
     def __init__(self, caller: FrameType | None) -> None:
         self.code = None if caller is None else caller.f_code
         self.file = "" if caller is None else caller.f_code.co_filename
         self.line = 0 if caller is None else caller.f_lineno or 0
-        self.latest_repeat: RepeatShortcut | None = None  # the shortcut that has logged its latest call, if any
+        self.latest_shortcut: RepeatShortcut | None = None  # the shortcut that logged the latest call from here
 
 
 class _ObserverChain:
@@ -72,11 +75,12 @@ class _ObserverChain:
 
 
 def _observers_for(settings: Settings) -> list[CallObserver[Any]]:
-    """Return those of optrace's own observers that the settings ask for."""
+    """Return the built-in observers that the settings ask for."""
+    # With `settings.stats`, the log gets a fingerprint of each result: a few statistics, such as its norm and its hash.
     if settings.stats and settings.mode == 1:
         return [FingerprintingWriter(settings)]
     observers: list[CallObserver[Any]] = []
-    if settings.stats and settings.mode == 3:  # It comes first, because the writers log what it finds.
+    if settings.stats and settings.mode == 3:  # This comes first, because the next observers log its fingerprints.
         observers.append(Fingerprinter(settings))
     if settings.mode == 3:
         observers.append(JsonEventWriter(settings.log, settings.max_bytes) if settings.log else TextEventWriter())
@@ -86,7 +90,7 @@ def _observers_for(settings: Settings) -> list[CallObserver[Any]]:
 
 
 class ObserverGroup:
-    """The observers that the settings ask for, then the extra ones. They hear of each call in that order."""
+    """The built-in observers that the settings ask for, and then the extra ones. They get each call in that order."""
 
     def __init__(self, settings: Settings, extra_observers: Iterable[CallObserver[Any]]) -> None:
         observers = [*_observers_for(settings), *extra_observers]
@@ -96,16 +100,16 @@ class ObserverGroup:
         # Recent call sites, by the offset of the call in its code. Python finds a frame's line by decoding a table from
         # its start, which in a long function costs more than writing a log line.
         self._sites: SignatureCache[int, _CallSite] = SignatureCache(4096)
-        # Repeated calls take a shortcut if no values are kept, and one of optrace's writers is the only observer.
-        self._repeats: SignatureCache[CallKeyFields, RepeatShortcut] = SignatureCache(4096)
-        self._repeating_writer: CallWriter | JsonEventWriter | None = None
-        # The shortcut cannot wait for the device after each op, which `settings.syncs_after_each_op` asks for.
+        # Shortcuts are used only if no values are kept, and the only observer is a writer that can make shortcuts.
+        self._shortcuts: SignatureCache[CallKeyFields, RepeatShortcut] = SignatureCache(4096)
+        self._writer_with_shortcuts: CallWriter | JsonEventWriter | None = None
+        # A shortcut cannot wait for the device after each op, which `settings.syncs_after_each_op` asks for.
         if (
             isinstance(self._observer, CallWriter | JsonEventWriter)
             and settings.mode != 2
             and not settings.syncs_after_each_op
         ):
-            self._repeating_writer = self._observer
+            self._writer_with_shortcuts = self._observer
 
     def begin(
         self,
@@ -121,8 +125,11 @@ class ObserverGroup:
     ) -> RunningCall:
         """Describe a call that is about to run, show it to each observer, and return it.
 
-        `params` are named values to record beside the arguments, and `selection` says how the user selected the op.
-        The call's fields are set here because passing them on to a constructor would slow every call.
+        `params` are named values that are recorded with the call, but are not passed to `function`. `selection` says
+        whether the user asked for this op's values. `module` is the path of the model's layer that is running, and
+        `parent_number` is the number of the recorded call around this one.
+
+        The call's fields are set here, because passing them to a constructor would slow every call.
         """
         call = RunningCall()
         call.number = next(_call_numbers)
@@ -137,21 +144,21 @@ class ObserverGroup:
         call.file = site.file
         call.line = site.line
 
-        if op.has_plain_arguments and not kwargs and not params:  # the usual case: no argument needs special care
-            # The scan also collects the tensors in the arguments, and their addresses.
+        if op.has_plain_arguments and not kwargs and not params:  # the usual case, for which a short key is enough
+            # `scan` returns the arguments' keys. It also collects their tensors in `call.tensors` and `call.addresses`.
             key: CallKeyFields = (op, call.scan(args))
         else:
             key = full_key(op, args, kwargs, params, call)
-        if self._repeating_writer is not None:
-            repeat = site.latest_repeat
-            if repeat is None or repeat.key != key:  # Comparing a key is quicker than hashing it.
-                repeat = site.latest_repeat = self._repeats.get(key)
-            if repeat is not None and repeat.begin(call):
-                call.repeat = repeat
+        if self._writer_with_shortcuts is not None:
+            shortcut = site.latest_shortcut
+            if shortcut is None or shortcut.key != key:  # Comparing a key is quicker than hashing it.
+                shortcut = site.latest_shortcut = self._shortcuts.get(key)
+            if shortcut is not None and shortcut.begin(call):
+                call.shortcut = shortcut
                 return call
-            site.latest_repeat = None
+            site.latest_shortcut = None
 
-        call.repeat = None
+        call.shortcut = None
         call.function = function
         call.args = args
         call.kwargs = kwargs
@@ -162,22 +169,23 @@ class ObserverGroup:
     def _show_to_observer(self, call: RunningCall, key: CallKeyFields) -> None:
         """Find the signature of a call that has this key, and tell the observers that it begins."""
         call.settings = self._settings
-        # An observer sets this if it wants the tensors that the call stores in its arguments.
+        # An observer sets this if it wants the tensors that the call puts into its arguments, such as a cache.
         call.stored_tensors = None
         call.raised = None
-        # Strings inside objects may be private, so they are kept only where tensors' values are.
-        keeps_texts = self._keeps_all_values or call.selection.wants_values
-        signature = call.signature = signature_of(key, call, keeps_texts)
-        # A tensor may occur twice among the arguments.
+        # A string inside an object may be private, so it is recorded only if the call's tensor values are recorded too.
+        keeps_private_strings = self._keeps_all_values or call.selection.wants_values
+        signature = call.signature = signature_of(key, call, keeps_private_strings)
+        # A tensor may occur twice among the arguments, but its address is listed only once.
         call.input_addresses = signature.one_per_tensor(call.addresses)
-        # Until an observer keeps the call's values, nothing that describes its end may quote them.
+        # The description of the result must reveal none of the program's data, unless an observer records the values.
         call.keeps_values = False
         call.omits_numbers_and_strings = True
 
         call.observer = self._observer
         call.observer_state = self._observer.begin(call)
-        if self._repeating_writer is not None and not keeps_texts:
-            repeat = call.repeat = self._repeating_writer.repeat_of(call)  # It can end this call too.
-            if repeat is not None:
-                repeat.key = key
-                self._repeats.put(key, repeat)
+        if self._writer_with_shortcuts is not None and not keeps_private_strings:
+            # The new shortcut is for later calls, but it can log the end of this call too.
+            shortcut = call.shortcut = self._writer_with_shortcuts.make_shortcut(call)
+            if shortcut is not None:
+                shortcut.key = key
+                self._shortcuts.put(key, shortcut)

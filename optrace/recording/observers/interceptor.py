@@ -1,7 +1,8 @@
-"""What an interceptor provides: an object that gets the program's calls as they are, and may change what they run.
+"""The base class of interceptors: objects that get the program's calls, and may replace the function that a call runs.
 
-An observer, which writes calls down, gets a full description of each. An interceptor gets only the function and its
-arguments, so it pays for no more than it needs. `optrace watch` is one. This module loads only the standard library.
+`optrace watch` is an interceptor. An interceptor differs from an observer, which only writes calls down, and which gets
+a full description of each. An interceptor gets just the function and its arguments, so no time is spent on a
+description that it does not need. This module loads only the standard library.
 """
 
 from abc import ABC, abstractmethod
@@ -14,21 +15,21 @@ from optrace.recording.settings import Settings
 
 
 class Interception(Protocol):
-    """One running call, in which an interceptor takes an interest."""
+    """An interceptor's state for one running call."""
 
     @property
     def function(self) -> Callable[..., Any]:
-        """What the program runs, with the call's own arguments."""
+        """The function that is run in place of the op's function, with the same arguments."""
 
     def end(self, result: Any, raised: BaseException | None, /) -> Any:
-        """See how the call ended, and return the result for the program."""
+        """Handle the call's result or exception, and return the result for the program."""
 
 
 class CallInterceptor(ABC):
-    """A receiver of every call that the user's settings select, also of those inside other calls.
+    """An object that gets every call that the user's settings select, including the calls inside other calls.
 
-    Several threads may use one at once. Ops that it calls are neither recorded nor intercepted. Its methods, and those
-    of an `Interception`, must deal with their own failures.
+    Several threads may use one interceptor at once. Ops that the interceptor itself calls are neither recorded nor
+    intercepted. Its methods, and those of an `Interception`, must catch their own exceptions.
     """
 
     @abstractmethod
@@ -43,12 +44,12 @@ class CallInterceptor(ABC):
         module: str,
         settings: Settings,
     ) -> Interception | None:
-        """See a call before it runs. Return None to hear no more of it.
+        """Handle a call before it runs. Return None to let it run unchanged, and not be told of its end.
 
-        `params` are named values that belong to the call beside its arguments. `caller` is the Python frame that made
-        the call, and `module` is its place in the model, such as "layers.3.mlp".
+        `params` are named values that describe the call, but are not passed to `function`. `caller` is the Python frame
+        that made the call, and `module` is the path of the model's layer that is running, such as "layers.3.mlp".
         """
 
     @abstractmethod
     def report_missed_calls(self, what: str) -> None:
-        """Learn that something ran where optrace cannot see it, such as "the ops inside torch.cond"."""
+        """Handle calls that optrace could not see. `what` describes them, as in "the ops inside torch.cond"."""

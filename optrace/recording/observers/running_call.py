@@ -1,7 +1,8 @@
-"""What an observer provides, and what it is told about a call.
+"""`CallObserver`, the protocol of the objects that write calls down, and `RunningCall`, which they get for each call.
 
-An observer is told when each recorded call begins and ends. A signature describes a call's inputs, or its outputs,
-without the tensors' values. A live tensor is the program's own tensor object, and not a description of it.
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. An `OutputSignature` describes a result in the same way. A *live* tensor is the program's own tensor object,
+and not a description of it.
 """
 
 from __future__ import annotations
@@ -31,29 +32,31 @@ _LONGEST_ERROR = 500  # characters
 
 
 class CallObserver(Protocol[State]):
-    """A consumer of recorded calls. Several threads may use one at once, and ops that it calls are not recorded.
+    """An object that is told when each recorded call begins and ends.
+
+    Several threads may use one observer at once. Ops that the observer itself calls are not recorded.
 
     If `begin` returns a state, exactly one of `end` and `abandon` follows. If a method raises, it must clean up after
-    itself. The call then counts as not recorded, observers that still await its end get `abandon`, and the program
+    itself. The call then counts as not recorded, the observers that still expect its end get `abandon`, and the program
     goes on.
     """
 
     def begin(self, call: RunningCall, /) -> State | None:
-        """See a call before it runs. Return whatever `end` will need, or None to hear no more of this call."""
+        """Handle a call before it runs. Return the state that `end` will need, or None to skip `end`."""
 
     def end(self, call: RunningCall, state: State, /) -> None:
-        """See a call that has returned or raised. The program gets whatever is left in `call.result`."""
+        """Handle a call that has returned or raised. The program gets whatever is left in `call.result`."""
 
     def abandon(self, call: RunningCall, state: State, /) -> None:
         """Clean up after a call whose end will not be reported. This must not raise."""
 
 
 class RunningCall(CallScanner):
-    """A call that is being recorded, from just before it runs until its observers have seen its end.
+    """A call that is being recorded, from just before it runs until its observers have handled its end.
 
-    Its base class goes through the arguments and the result, and collects the tensors in them. Inheriting that saves an
-    object on every call. So `tensors` and `addresses` list each occurrence of a tensor: first among the inputs, and
-    later among the outputs.
+    The base class scans the arguments and the result, and collects their live tensors in `tensors` and their addresses
+    in `addresses`. Both lists have an item for each occurrence of a tensor: first among the inputs, and later among the
+    outputs. This class inherits the scanner, and does not hold one, because that saves an object on every call.
     """
 
     __slots__ = (
@@ -73,42 +76,46 @@ class RunningCall(CallScanner):
         "outputs",
         "parent_number",
         "raised",
-        "repeat",
         "result",
         "selection",
         "settings",
+        "shortcut",
         "signature",
         "stats",
         "stored_tensors",
     )  # fmt: skip
 
-    # If this is set, it is a shortcut for repeated calls, which tries to log this call's end. If it has logged the
-    # start too, no observer has seen the call, and most other fields are unset.
-    repeat: Any  # These are set before the observers' `begin`.
+    # None, or a `RepeatShortcut`, which logs a call that repeats an earlier one more quickly than the observers would.
+    # If the shortcut has logged the call's start, then no observer has seen the call, and most other fields are unset.
+    shortcut: Any
+
+    # These are set before the observers' `begin`.
     number: int  # counts the recorded calls of the process, from 1
-    parent_number: int | None  # of the recorded call that this one is inside
+    parent_number: int | None  # the number of the recorded call that this one is inside
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     signature: Signature
     input_addresses: list[int]  # one for each of `signature.tensors`
     selection: OpSelection  # how the user's list of ops, as in GEN_CASE_OP_NAME, selects this op
-    file: str  # of the call site; empty if that is unknown
+    file: str  # the source file that made the call; empty if that is unknown
     line: int
-    module: str  # the place in the model, such as "layers.3.mlp"
-    settings: Settings  # those with which the call is recorded
+    module: str  # the path of the model's layer that is running, such as "layers.3.mlp"
+    settings: Settings  # the capture settings under which the call is recorded
     keeps_values: bool  # whether the input values go to disk: see `mark_values_kept`
     stored_tensors: StoredTensors | None  # see `track_stored_tensors`
-    observer: CallObserver[Any]  # which may pass the call on to several others
-    observer_state: Any  # what its `begin` returned
+    observer: CallObserver[Any]  # the one observer, or a chain that passes the call on to several
+    observer_state: Any  # what `observer.begin` returned
     raised: BaseException | None  # None until the call has raised
 
-    # These are set before the observers' `end`. The last two are set only if `raised` is None.
+    # These are set before the observers' `end`. `outputs` and `output_addresses` are set only if `raised` is None.
     result: Any
-    has_faulted: bool  # whether `raised` is a device's fault that optrace has found, and the program has not yet seen
+    # Whether `raised` is an error that a device, such as a GPU, reported when optrace waited for it. The op itself has
+    # then returned normally, so the program has not seen the error.
+    has_faulted: bool
     outputs: OutputSignature
     output_addresses: list[int]  # one for each of `outputs.tensors`
-    stats: Raw  # JSON with figures about the outputs' values. An observer may set it, for the writers that come later.
+    stats: Raw  # JSON with statistics of the outputs' values. An observer may set it, and later observers log it.
 
     def input_tensors(self) -> list[Any]:
         """Return the live tensor for each of `signature.tensors`."""
@@ -119,15 +126,16 @@ class RunningCall(CallScanner):
         return self.outputs.one_per_tensor(self.tensors)
 
     def find_rows(self) -> CallRows | None:
-        """Return the rows that this call touches, as the user declared with `Arg(rows=...)`, or else None.
+        """Return which rows of its large inputs this call touches, or None if the op has no `Arg(rows=...)` hint.
 
-        Ask before the call runs. The indices are read from their device, if they lie on one.
+        With that hint, the user names the only rows that need recording, such as some pages of a KV cache. Call this
+        before the op runs. It may copy the indices from a device.
         """
         signature = self.signature
         if not signature.has_row_hints:
             return None
         hints = signature.op.hints
-        # If the op computes its hints for each call, the base class has kept this call's in `self.hints`.
+        # The op's hints may be a function of the arguments. `self.hints` then has that function's result for this call.
         return CallRows(signature, self.hints if callable(hints) else hints, self.input_tensors())
 
     def track_stored_tensors(self) -> None:
@@ -136,16 +144,16 @@ class RunningCall(CallScanner):
             self.stored_tensors = StoredTensors(self.signature.container_positions, (*self.args, *self.kwargs.values()))
 
     def mark_values_kept(self, outputs_too: bool) -> None:
-        """Note that the call's values go to disk, so that what describes the call may quote its data.
+        """Note that the call's values go to disk, so that its description may include the program's data too.
 
-        `describe_error` then has the exception's message. With `outputs_too`, `outputs` has the returned numbers and
-        strings.
+        `describe_error` then includes the exception's message. With `outputs_too`, `outputs` includes the numbers and
+        strings that the call returns.
         """
         self.keeps_values = True
         self.omits_numbers_and_strings = not outputs_too
 
     def describe_error(self) -> str:
-        """Return the exception's type. Its message may quote the data, so it is added only where values are kept."""
+        """Return the exception's type, and also its message if values are kept. The message may reveal data."""
         assert self.raised is not None
         if not self.keeps_values:
             return type(self.raised).__name__
@@ -166,8 +174,9 @@ class RunningCall(CallScanner):
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
                 self.output_addresses = outputs.one_per_tensor(self.addresses)
-                if has_turned_out_random(self.signature.op):
+                if has_turned_out_random(self.signature.op):  # The call drew random numbers, so its case must say so.
                     self.signature = self.signature.copy_marked_random
+                # `one_index_per_device` picks one tensor on each device. It is empty if all tensors are on the CPU.
                 if self.settings.syncs_after_each_op or (self.keeps_values and outputs.one_index_per_device):
                     self._wait_for_devices()
         except BaseException:
@@ -176,17 +185,17 @@ class RunningCall(CallScanner):
             raise
         if state is not None:
             self.observer.end(self, state)
-        run_summary.call_counter[0] += 1  # for the summary at exit
+        run_summary.call_counter[0] += 1  # counts the call for the summary that is printed at exit
         return self.result
 
     def wait_for_input_copies(self) -> None:
-        """Wait until the inputs can be read. A queued copy from a device may still be filling an input on the host."""
+        """Wait until the inputs can be read. A device may still be copying data into an input on the CPU."""
         descriptions = self.signature.descriptions
         if self.signature.one_index_per_device and any(description.device == "cpu" for description in descriptions):
             self._wait_for_streams(self.signature.one_index_per_device)
 
     def wait_for_outputs(self) -> None:
-        """Wait until the outputs can be read. A fault that a device reports counts as raised by the call."""
+        """Wait until the outputs can be read. If a device reports an error, it counts as raised by the call."""
         try:
             self._wait_for_streams(self.outputs.one_index_per_device)
         except RuntimeError as fault:
@@ -194,7 +203,7 @@ class RunningCall(CallScanner):
             self.has_faulted = True
 
     def _wait_for_devices(self) -> None:
-        """Wait for the work that the call has queued. A fault that a device reports counts as raised by the call."""
+        """Wait for the work that the call has queued. If a device reports an error, it counts as raised by the call."""
         try:
             if self.settings.syncs_after_each_op:
                 for tensor in self.tensors:
@@ -205,9 +214,9 @@ class RunningCall(CallScanner):
             self.raised = fault
             self.has_faulted = True
 
-    def _wait_for_streams(self, occurrences: list[int]) -> None:
-        """Wait for the work that this thread has queued on the devices of the tensors with these indices."""
-        for index in occurrences:
+    def _wait_for_streams(self, tensor_indices: list[int]) -> None:
+        """Wait for the work that this thread has queued on the devices of these items of `tensors`."""
+        for index in tensor_indices:
             tensor = self.tensors[index]
             adapter = _adapter_for(tensor)
             if hasattr(adapter, "wait_for_stream"):
@@ -217,4 +226,5 @@ class RunningCall(CallScanner):
 
 
 def _adapter_for(tensor: Any) -> Adapter:
+    """Return the adapter, which is optrace's code for one framework, that handles this live tensor."""
     return adapters.load(adapters.describe(tensor).framework)

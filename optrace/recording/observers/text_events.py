@@ -1,7 +1,9 @@
-"""Capture's mode 3 without a log file, which prints each call to stderr before it runs, and then its outcome.
+"""Printing each call to stderr before it runs, and then its result. This is capture mode 3 without a log file.
 
-A signature describes a call's inputs, or its outputs, without their values. All that the calls of one signature have in
-common is rendered once, as a template with a placeholder for each tensor's address.
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. A `TensorTable` is the part of such a description that lists the input tensors, or the output tensors. The
+text that all calls with one signature have in common is rendered once, as a template with a placeholder for each
+tensor's address.
 """
 
 import os
@@ -32,17 +34,19 @@ class _PrintedCall(NamedTuple):
 
 
 class TextEventWriter:
-    """A `CallObserver` that prints calls to stderr.
+    """An observer that prints calls to stderr.
 
-    On a terminal, a call's outcome completes the line that began it. Elsewhere, and where other ranks may write to the
-    same terminal, the outcome has a line of its own.
+    For each call, optrace calls `begin`, and then either `end` or `abandon` with what `begin` returned.
+
+    On a terminal, a call's result or error completes the line that began the call. Otherwise it has a line of its own.
+    That is also so in a distributed job, whose other processes (ranks) may write to the same terminal.
     """
 
     def __init__(self) -> None:
         self._templates: SignatureCache[TensorTable, str] = SignatureCache(_CACHED_TEMPLATES)
         self._rank = identity.rank()
         self._working_folder = ""
-        with suppress(FileNotFoundError):  # The program may have deleted it.
+        with suppress(FileNotFoundError):  # The program may have deleted its working folder.
             self._working_folder = os.path.join(os.getcwd(), "")
         # The program may have replaced stderr with an object that only writes.
         is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
@@ -76,7 +80,7 @@ class TextEventWriter:
                 self._start_line(event, printed, details, is_whole=True)
 
     def abandon(self, call: RunningCall, printed: _PrintedCall) -> None:
-        """End the call's line, with no outcome: there is no word for a call that optrace failed to record."""
+        """End the line of a call that optrace failed to record, if that line is still open. Print no result."""
         with self._lock, suppress(OSError, ValueError):
             if self._open_line is printed:
                 self._open_line = None
@@ -92,7 +96,7 @@ class TextEventWriter:
         _write(f"{text}\n" if is_whole else text)
 
     def _format_origin(self, call: RunningCall) -> str:
-        """Return the module and the line that made the call, as far as they are known."""
+        """Return the model's layer and the source line that made the call, as far as they are known."""
         text = f"  in {call.module}" if call.module else ""
         if call.file:
             text += f"  {without_package_folder(call.file).removeprefix(self._working_folder)}:{call.line}"
@@ -103,7 +107,7 @@ class TextEventWriter:
         if template is None:
             template = self._templates.put(call.outputs, _make_template(call.outputs.tensors, []))
         text = template % tuple(call.output_addresses)
-        fingerprints = decode_fingerprints(call.stats)
+        fingerprints = decode_fingerprints(call.stats)  # statistics of the outputs' values, if `--stats` is on
         return text if fingerprints is None else f"{text}  {fingerprints}"
 
 
@@ -111,7 +115,7 @@ def _make_template(tensors: dict[str, Tensor], arguments: list[str]) -> str:
     """Return text that describes the tensors and the arguments, as a `%` format that takes the tensors' addresses."""
     parts = []
     for name, tensor in tensors.items():
-        # `format_tensor` leaves out the device "cpu", and these lines always show the device in the same place.
+        # These lines always show the device last. Passing "cpu" keeps `format_tensor` from showing it too.
         text = f"  {name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, 'cpu')} {tensor.device}"
         parts.append(text.replace("%", "%%") + " @%#x")
     parts += [f"  {argument}".replace("%", "%%") for argument in arguments]

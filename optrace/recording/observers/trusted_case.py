@@ -1,9 +1,12 @@
-"""A finished case that is looked for on disk only ten times a second, however often calls use it.
+"""A finished case whose file is checked only ten times a second, however often calls use it.
 
-The user may delete a case during a run, and it must then be written again. An ordinary `CaseOnDisk` is therefore looked
-for after each short pause in its use. But when every op of a framework is recorded, the model does so much between two
-uses of a case that a look is always due. Those looks would be a fifth of the cost of a repeated call. So such a case is
-trusted for a while, and is looked for once more when its capture ends. All times are in nanoseconds.
+Equal calls share one case file. The user may delete that file while the program runs, and it must then be written
+again. So an ordinary `CaseOnDisk` checks that its file exists after each short pause between two uses. But when all the
+ops of a framework are recorded, there is always such a pause, because many other ops run in between. The checks would
+then be a fifth of the cost of a repeated call. A `TrustedCase` assumes for a while that its file exists. It is checked
+once more, by `is_lost`, when the capture ends.
+
+All times are in nanoseconds.
 """
 
 from time import time_ns
@@ -15,7 +18,7 @@ _TRUSTED_TIME = 100_000_000
 
 
 class TrustedCase(CaseOnDisk):
-    """A case that was on disk a moment ago. If its whole folder is deleted, that is still noticed by the next call."""
+    """A case that was on disk a moment ago. If its whole folder is deleted, the next call still notices that."""
 
     __slots__ = ("_deletions", "_folder", "_is_used_since_check")
 
@@ -25,20 +28,25 @@ class TrustedCase(CaseOnDisk):
         self.note_check(time_ns())
 
     def is_due_at_use(self, now: int) -> bool:
-        """Note a use of the case, and return whether it must be looked for first."""
+        """Note a use of the case, and return whether its file must be checked first."""
         self._is_used_since_check = True
         folder = self._folder
-        if folder.log.schedule.is_due_at_use(now):  # The folder's log is used by every call, so this is seldom true.
+        # Every call writes to the folder's log, so the log seldom has a pause after which it must be checked.
+        if folder.log.schedule.is_due_at_use(now):
             folder.check_for_deletion()
         return now >= self.next_check or self._deletions != folder.deletions
 
     def note_check(self, now: int) -> None:
+        """Note that the file has just been found on disk."""
         self.next_check = now + _TRUSTED_TIME
         self._is_used_since_check = False
         self._deletions = self._folder.deletions  # how often the whole folder has been deleted so far
 
     def is_lost(self) -> bool:
-        """Return whether a call has relied on this case, and it is missing or damaged while its folder is not."""
+        """Return whether the file is missing or damaged, although a call has used the case since the last check.
+
+        The answer is False if the whole folder was deleted, because the log that refers to the case is then gone too.
+        """
         folder = self._folder
         if not self._is_used_since_check or folder.is_readable(self.path, self.id):
             return False

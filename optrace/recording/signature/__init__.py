@@ -1,1 +1,1 @@
-"""Recognising a call by its signature, which is all that can be said of it without its tensors' values."""
+"""Finding a call's signature: its op, its tensors' shapes and dtypes, and its other arguments, but no tensor values."""

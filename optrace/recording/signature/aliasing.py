@@ -1,9 +1,9 @@
-"""Finding which of a call's tensors share memory.
+"""Finding a call's aliasing: which of its tensors share memory.
 
-Tensors are known here by their index among the call's tensors. A tensor's extent is the range of bytes that it can
-reach, counted from its first element. Tensors whose memory overlaps form a group, and one of them is its leader:
-the others' addresses are given as distances from it. A `Tensor` is a description, and a live tensor is the program's
-own object.
+A *live* tensor is the program's own object, and a `Tensor` is its description. Tensors are identified here by their
+index among the call's tensors. A tensor's *extent* is the range of bytes that it covers, counted from the address of
+its first element. Tensors whose memory overlaps form a *group*. One of them is the group's *leader*, and the addresses
+of the others are given as distances from it.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from optrace.runtime import adapters
 
 
 class AliasLink(NamedTuple):
-    """The fact that a tensor is the same object as an earlier one, or lies in the group that another one leads."""
+    """A link from a tensor to a target: the first occurrence of the same object, or the leader of its group."""
 
     tensor: int
     target: int
@@ -37,11 +37,14 @@ class AliasFinder:
     def __init__(
         self, tensors: Sequence[Tensor], addresses: Sequence[int], input_finder: "AliasFinder | None" = None
     ) -> None:
-        """For a call's outputs, `tensors` starts with its inputs, and `input_finder` is the finder for those."""
+        """`addresses` are those of one such call.
+
+        For a call's outputs, `tensors` starts with the inputs, and `input_finder` is the finder for the inputs alone.
+        """
         self.tensors = tensors
         self._input_count = len(tensors) if input_finder is None else len(input_finder.tensors)
         self._extents: list[tuple[int, int]] = [] if input_finder is None else input_finder._extents.copy()
-        self._pairs: list[_Pair] | None = None  # None if a test of each pair would be too slow, or would not do
+        self._pairs: list[_Pair] | None = None  # None if there are too many tensors, or an address is unknown (0)
         known_count = len(self._extents)
         for tensor in tensors[known_count:]:
             self._extents.append(tensor.relative_byte_range)
@@ -51,8 +54,8 @@ class AliasFinder:
     def find(self, live_tensors: Sequence[Any], addresses: Sequence[int], input_links: Aliasing = ()) -> Aliasing:
         """Return the links between one call's tensors. For outputs, `input_links` are those between the inputs.
 
-        This runs on every call. A test of each pair settles the common cases: all tensors lie apart, or one object
-        occurs twice. Anything else takes the full search.
+        This runs on every call. A quick test of each pair is enough for the two common cases: no tensors overlap, or
+        one object occurs twice. Anything else needs `_search`.
         """
         if self._pairs is None:
             return self._search(live_tensors, addresses)
@@ -79,8 +82,8 @@ class AliasFinder:
             second_low, second_high = self._extents[second]
             for first in range(second):
                 first_low, first_high = self._extents[first]
-                # An extent includes 0, so `low <= 0 <= high`. They are 0 only for empty tensors, and the range is then
-                # widened, so that an empty tensor that occurs twice is noticed.
+                # An extent includes 0, so `low <= 0 <= high`. A bound is 0 only if a tensor is empty. The range is then
+                # widened by 1, so that an empty tensor that occurs twice is noticed.
                 low = first_low - second_high
                 high = first_high - second_low
                 pairs.append((first, second, low or -1, high or 1))
@@ -109,7 +112,8 @@ class AliasFinder:
     ) -> list[list[int]]:
         """Return the groups that really share memory, among tensors whose addresses overlap.
 
-        On a device such as MPS an address is only a handle plus an offset, so separate allocations may seem to overlap.
+        On a device such as Apple's MPS, an address is only a handle plus an offset, so separate allocations may seem to
+        overlap.
         """
         if self.tensors[group[0]].device == "cpu":
             return [group]
@@ -128,7 +132,7 @@ class AliasFinder:
 
 
 def _allocation_of(description: Tensor, live_tensor: Any) -> int | None:
-    """Return a number that stands for the tensor's block of memory, or None if its adapter cannot tell."""
+    """Return a number that identifies the tensor's allocation, or None if optrace cannot tell for its framework."""
     adapter = adapters.load(description.framework)
     return cast("MemoryOwnership", adapter).allocation_of(live_tensor) if hasattr(adapter, "allocation_of") else None
 

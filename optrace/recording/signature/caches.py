@@ -1,7 +1,8 @@
 """Caches of signatures, which share one limit on memory.
 
-A signature keeps a call's plain arguments, which may be megabytes of text or long lists. So a limit on the number of
-entries is not enough: all of these caches are emptied together when their signatures have grown too large.
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. Those other arguments may be megabytes of text, or long lists. So a limit on the number of entries is not
+enough: all of these caches are emptied together when their signatures have grown too large.
 """
 
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ _MOST_BYTES = 32 << 20
 _MOST_BYTES_COUNTED_AT_ONCE = _MOST_BYTES // 4
 _BYTES_PER_ITEM = 64  # a rough cost of one number
 _BYTES_PER_TENSOR = 1024  # for its description, and for its line in a case
-_BYTES_PER_CHARACTER = 3  # a string is kept three times: in the summary of the call, and in two texts of its case
+_BYTES_PER_CHARACTER = 3  # a string is kept three times: in the call's key, and in two texts of its case file
 
 _caches: WeakValueDictionary[int, "SignatureCache[Any, Any]"] = WeakValueDictionary()  # by id
 _counted_bytes = 0
@@ -35,7 +36,7 @@ class SignatureCache(BoundedCache[K, V]):
 def limit_memory_of_caches(key: CacheKey) -> None:
     """Count the memory of a new signature, and empty all the caches if the total passes their limit.
 
-    `key` is the nested tuple that summarises the signature's values. The memory is estimated from it.
+    The memory is estimated from `key`, which is the hashable form of the call's arguments or result, as nested tuples.
     """
     global _counted_bytes
     new_bytes = min(_estimate_bytes(key), _MOST_BYTES_COUNTED_AT_ONCE)
@@ -51,7 +52,7 @@ def _estimate_bytes(key: tuple[CacheKey, ...]) -> int:
     total = _BYTES_PER_ITEM * len(key)
     for part in key:
         if type(part) is tuple:
-            is_tensor = part and isinstance(part[0], type)  # a tensor's summary starts with its class
+            is_tensor = part and isinstance(part[0], type)  # a tensor's key starts with its class
             total += _BYTES_PER_TENSOR if is_tensor else _estimate_bytes(part)
         elif type(part) is str:
             total += _BYTES_PER_CHARACTER * len(part)

@@ -20,22 +20,23 @@ _CREDENTIAL_NAME = re.compile(
     r"|(access|api|auth|bearer|hf|refresh)_?tokens?(_|$)"
     r"|token(_str|_string|_value)?$"
 )
-# A language model's tokens are words of its vocabulary.
+# Names such as `pad_token` are not credentials. In a language model, such a token is a word of the vocabulary.
 _VOCABULARY_NAME = re.compile(
     r"(^|_)(audio|blank|bo[a-z]|cls|continuation|current|delimiter|end|eo[a-z]|first|image|img|language|last|mask"
     r"|middle|new|next|pad|padding|per|placeholder|prefix|prev|sep|special|start|stop|suffix|unk|video|vision)_?token$"
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
-# Within a text: `name=value`, `"name": "value"` or `--name value`. The value is looked at and not consumed, because it
-# may have another such pair inside it, as a URL does.
+# This finds `name=value`, `"name": "value"` or `--name value` in a text. It matches the value with a look-ahead, so
+# that the search goes on inside the value. A value such as a URL may contain another such pair.
 _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])(?:--(?P<option>[\w.-]{1,64})\s+|(?P<name>[\w.-]{1,64})["']?\s{0,2}[=:]\s{0,2})"""
     r"""(?=b?(?P<value>"[^"]{1,4096}|'[^']{1,4096}|(?:Basic |Bearer |Token )?[^\s"',;&]{1,4096}))"""
 )
+# This finds the login in a URL such as `https://me:abc@host`, and the token in `Bearer abc`.
 _UNNAMED_CREDENTIAL = re.compile(r"://(?P<login>[^/@\s]{1,4096})@|\bBearer (?P<token>[\w.~+/=-]+)")
 
-_SHORTEST_QUOTED = 4  # characters; a shorter credential would be found in unrelated texts by chance
+_MIN_SEARCHED_LENGTH = 4  # characters; a shorter credential would be found in unrelated texts by chance
 
 
 @lru_cache(4096)
@@ -58,24 +59,29 @@ def credentials_in(text: str) -> list[str]:
 
 
 def has_credential(text: str, known: Iterable[str]) -> bool:
-    """Return whether a text has a labelled credential, as in `token=abc`, or quotes one of the `known` ones."""
-    if any(len(credential) >= _SHORTEST_QUOTED and credential in text for credential in known):
+    """Return whether a text has a labelled credential, as in `token=abc`, or contains a `known` credential."""
+    if any(len(credential) >= _MIN_SEARCHED_LENGTH and credential in text for credential in known):
         return True
     return bool(credentials_in(text))
 
 
 def hide_credentials(message: str, known: Iterable[str]) -> str:
-    """Return a message with `***` for labelled credentials, the `known` ones and those of the environment."""
+    """Return the message with `***` in place of each credential.
+
+    That covers labelled credentials, as in `token=abc`, the `known` ones, and the values of environment variables whose
+    names are like a credential's.
+    """
+    # PWD is the working directory, and not a password.
     from_environment = [value for name, value in os.environ.items() if is_credential_name(name) and name != "PWD"]
-    quoted = [credential for credential in (*known, *from_environment) if len(credential) >= _SHORTEST_QUOTED]
-    escaped = [repr(credential)[1:-1] for credential in quoted]
-    for credential in sorted({*quoted, *escaped, *credentials_in(message)}, key=len, reverse=True):
+    searched = [credential for credential in (*known, *from_environment) if len(credential) >= _MIN_SEARCHED_LENGTH]
+    escaped = [repr(credential)[1:-1] for credential in searched]
+    for credential in sorted({*searched, *escaped, *credentials_in(message)}, key=len, reverse=True):
         message = message.replace(credential, "***")
     return message
 
 
 def without_credentials(data: Any, is_under_credential_name: bool = False) -> Any:
-    """Return JSON data with a marker in place of each credential."""
+    """Return JSON data with a marker in place of each string that has a credential or lies under such a name."""
     if isinstance(data, dict):
         return {
             name: without_credentials(item, is_under_credential_name or is_credential_name(str(name)))

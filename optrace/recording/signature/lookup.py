@@ -1,8 +1,12 @@
 """Finding the signature of a running call, quickly if the call is like an earlier one.
 
-A signature describes a call without its tensors' values. One scan of the arguments makes the call's key, which is a
-hashable form of them. Calls with one key form a family. They can still differ in their aliasing (which tensors share
-memory), and in framework settings such as autocast.
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. One scan of the arguments makes the call's *key*, which is a hashable form of those facts. The calls that
+have one key form a *family*. They can still need different signatures, because they can differ in their aliasing (which
+tensors share memory), and in the frameworks' settings, such as autocast.
+
+*Hints* are the `Arg` objects that declare facts about an op's arguments. An op has either fixed hints, or a function
+that computes them from each call's arguments.
 """
 
 import operator
@@ -21,8 +25,8 @@ from optrace.runtime.bounded_cache import BoundedCache
 from optrace.runtime.flatten import ArgumentScanner, MethodInstance, ReadyMadeKey
 from optrace.runtime.stack import call_user_function
 
-# The first fields of a `CallKey`, or all of them: the op, the keys of the positional arguments, and so on, as in
-# `full_key`. Every call makes one, and a plain tuple is quicker to make than a named one.
+# A call's key. It has either the six items that `full_key` returns, or only the first two: the op, and the keys of the
+# positional arguments. `CallKey` has the same fields, but every call makes a key, and a plain tuple is quicker to make.
 CallKeyFields: TypeAlias = tuple[Any, ...]
 
 # What tells the signatures of a family apart: the aliasing, a snapshot of the frameworks' settings, and whether the
@@ -38,27 +42,29 @@ class _CallFamily:
     def __init__(self, op: Op, scanner: ArgumentScanner) -> None:
         descriptions = list(map(describe, scanner.tensors))
         used_frameworks = {description.framework for description in descriptions}
-        self.alias_finder = AliasFinder(descriptions, scanner.addresses)
-        self.frameworks, self.snapshot_framework_settings = _stateful_frameworks(op.framework, *used_frameworks)
+        self.alias_finder = AliasFinder(descriptions, scanner.addresses)  # finds the aliasing of each call
+        self.frameworks, self.snapshot_framework_settings = _frameworks_with_settings(op.framework, *used_frameworks)
+        # The circumstances and the signature of the family's latest call.
         self.latest: tuple[_Circumstances | None, Signature | None] = (None, None)
 
 
 _families: SignatureCache[CallKeyFields, _CallFamily] = SignatureCache(4096)
 _signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = SignatureCache(4096)
-# The frameworks' settings, by the function that takes a snapshot of them and by that snapshot.
-_states: BoundedCache[Hashable, dict[str, dict[str, Any]]] = BoundedCache(64)
+# The frameworks' settings, as a case stores them. A snapshot is a hashable value that changes whenever those settings
+# do, and that is quick to take. The cache's key is the function that takes a snapshot, and the snapshot itself.
+_framework_settings: BoundedCache[Hashable, dict[str, dict[str, Any]]] = BoundedCache(64)
 
 
-def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_texts: bool) -> Signature:
+def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_private_strings: bool) -> Signature:
     """Return the signature of a call. `scanner` has made its key, and has collected its input tensors.
 
-    Unless `keeps_texts`, strings inside objects are left out if they may be private.
+    Strings inside objects that may be private are left out, unless `keeps_private_strings` is true.
     """
     family = _families.get(key) or _families.put(key, _CallFamily(key[0], scanner))
     circumstances = (
         family.alias_finder.find(scanner.tensors, scanner.addresses),
         family.snapshot_framework_settings(),
-        keeps_texts,
+        keeps_private_strings,
     )
     latest_circumstances, signature = family.latest
     if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
@@ -68,19 +74,20 @@ def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_texts: bool
 
 
 def _add_signature(key: CallKeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
-    aliasing, snapshot, keeps_texts = circumstances
-    state = _states.get((family.snapshot_framework_settings, snapshot))
+    aliasing, snapshot, keeps_private_strings = circumstances
+    settings_key = (family.snapshot_framework_settings, snapshot)
+    state = _framework_settings.get(settings_key)
     if state is None:
-        state = _states.put((family.snapshot_framework_settings, snapshot), _read_state(family.frameworks))
+        state = _framework_settings.put(settings_key, _read_framework_settings(family.frameworks))
     limit_memory_of_caches(key)
-    _families.put(key, family)  # making room may have dropped it
+    _families.put(key, family)  # `limit_memory_of_caches` may have emptied this cache
     signature = Signature(
-        CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.snapshot_framework_settings
+        CallKey(*key), family.alias_finder, aliasing, state, keeps_private_strings, family.snapshot_framework_settings
     )
     return _signatures.put((family, circumstances), signature)
 
 
-def _read_state(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
+def _read_framework_settings(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
     """Return the settings that differ from their defaults, by framework."""
     state = {}
     for name, framework in frameworks.items():
@@ -90,7 +97,7 @@ def _read_state(frameworks: dict[str, Stateful]) -> dict[str, dict[str, Any]]:
 
 
 class CallScanner(ArgumentScanner):
-    """A scanner of a call's arguments. If the op computes its hints for each call, `full_key` leaves them here."""
+    """A scanner that also keeps the hints of one call. `full_key` sets them if the op computes them for each call."""
 
     __slots__ = ("hints",)
 
@@ -100,15 +107,14 @@ class CallScanner(ArgumentScanner):
 def full_key(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], params: Mapping[str, Any] | None, scanner: CallScanner
 ) -> CallKeyFields:
-    """Return all the fields of the call's `CallKey`. `params` are named values to record beside the arguments."""
+    """Return a call's key with all six items. `params` are named values that are recorded, but are not arguments."""
     hint_items: Hashable = ()
-    # Hints are what the user declared about the arguments. They may be a function of the call's arguments.
-    if not op.has_plain_arguments:
+    if not op.has_plain_arguments:  # The op is a method, has a "context" argument, or computes its hints.
         hints = op.hints
         if callable(hints):
             hints = call_user_function(hints, *args, **kwargs)
             scanner.hints = hints
-            # The key outlives the call, so it must not keep the program's tensors of row indices alive.
+            # `Arg(rows=...)` may hold a tensor of indices. The key outlives the call, so it must not hold that tensor.
             hint_items = tuple(
                 [(name, hint.without_indices() if hint.has_rows else hint) for name, hint in hints.items()]
             )
@@ -122,8 +128,8 @@ def _recorded_arguments(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the arguments as they are recorded.
 
-    A method's `self` is wrapped, so that it is recorded by its attributes. `hints` has what the user said about each
-    argument. One that they call a `context`, such as a stream, is not recorded, so it becomes a placeholder.
+    A method's `self` is wrapped, so that it is recorded by its attributes. An argument whose hint has the role
+    "context", such as a CUDA stream, is not recorded, so a placeholder takes its place.
     """
     placeholders = {name: ReadyMadeKey(("context", name)) for name, hint in hints.items() if hint.role == "context"}
     if placeholders:
@@ -136,15 +142,15 @@ def _recorded_arguments(
 
 
 @lru_cache(64)
-def _stateful_frameworks(*names: str | None) -> tuple[dict[str, Stateful], Callable[[], Hashable]]:
-    """Return those of the named frameworks that have settings, and a function that takes a snapshot of them all."""
+def _frameworks_with_settings(*names: str | None) -> tuple[dict[str, Stateful], Callable[[], Hashable]]:
+    """Return the adapters of those named frameworks that have settings, and a function that snapshots them all."""
     frameworks = {}
     for name in sorted(filter(None, names)):
         if framework := adapters.adapter_with_settings(name):
             frameworks[name] = framework
     snapshot_functions = [framework.snapshot for framework in frameworks.values()]
     if not snapshot_functions:
-        return frameworks, tuple  # This returns a constant, and is quicker to call than a Python function.
+        return frameworks, tuple  # `tuple()` is a constant snapshot, and quicker to call than a Python function.
     if len(snapshot_functions) == 1:
         return frameworks, snapshot_functions[0]
     return frameworks, lambda: tuple(map(operator.call, snapshot_functions))

@@ -1,8 +1,14 @@
-"""Giving a call's tensors their names, their memory groups and the user's hints. This runs once for each signature.
+"""Giving a call's tensors the names that they have in its case file, and adding what else the case says about them.
 
-A path says where a tensor is among the arguments or in the result, as in `batch.ids` or `result[1]`. One tensor can
-occur at several paths. A group is a set of tensors that share memory. A hint is an `Arg` from `@optrace.op`, which
-gives, for example, a tensor's role: whether the op reads it, writes it, or uses it as scratch space.
+The result is reused for all calls with the same op, shapes, dtypes and other arguments.
+
+A *path* says where a tensor is among the arguments or in the result, as in `batch.ids` or `result[1]`. One tensor can
+occur at several paths. A `Tensor` is the description of a tensor, and its *group* is the name of the tensor whose
+memory it shares.
+
+A *hint* is an `Arg` that the user gave to `@optrace.op`. It can give a tensor's *role*: the op writes an "out", reads
+and writes an "inout", and leaves nothing that matters in a "scratch". It can also name the only *rows* of the tensor
+that a call touches, such as some pages of a KV cache.
 """
 
 from collections.abc import Sequence
@@ -27,10 +33,13 @@ _WRITING_ROLES = ("out", "inout", "scratch")
 
 
 class TensorNamer:
-    """Names tensors after their paths, in the order in which they occur. One that occurs twice keeps its first name.
+    """Names a call's tensors after their paths. A tensor that occurs twice keeps its first name.
 
-    `descriptions` has an item for each occurrence. `aliasing` links a tensor to one that it shares memory with, and
-    gives the distance between them in bytes. The namer of a call's outputs continues from its `input_namer`.
+    `descriptions` has an item for each occurrence of a tensor, in order. `aliasing` has a link for each occurrence that
+    shares memory with another. A link gives the index of that other occurrence (`target`) and the `distance` between
+    the two in bytes. The distance is None if they are the same object.
+
+    The namer of a call's outputs starts with the names of its `input_namer`.
     """
 
     def __init__(
@@ -42,8 +51,8 @@ class TensorNamer:
         input_namer: "TensorNamer | None" = None,
     ) -> None:
         self.hints = hints
-        self.first_occurrences: dict[str, int] = {}  # by name, the index of each tensor that this namer has named
-        # For each tensor of which a call touches only some rows, the names of the hints that say which.
+        self.first_occurrences: dict[str, int] = {}  # for each name that this namer gave, the index in `descriptions`
+        # For each tensor of which a call touches only some rows, the keys in `hints` of the hints that name those rows.
         self.row_hints: dict[str, list[str]] = {}
         self._op = op
         self.descriptions = descriptions
@@ -52,9 +61,9 @@ class TensorNamer:
         self._tensors: dict[str, Tensor] = dict(input_namer._tensors) if input_namer else {}
 
     def name_tensors_in(self, parameter: str, key: CacheKey) -> JsonNode:
-        """Name the tensors in one argument or result, and return it as the JSON tree of a case.
+        """Name the tensors in one argument or result, and return its JSON, in which each tensor appears by its name.
 
-        `key` is a hashable summary of the argument or result, which has everything but its tensors' values.
+        `key` is a hashable form of the argument or result, which has everything but its tensors' values.
         """
         if is_tensor_key(key):  # the usual case, for speed
             return {"tensor": self._name_next_tensor(parameter, parameter)}
@@ -65,7 +74,7 @@ class TensorNamer:
         hint = self.hints.get(path) or self.hints.get(parameter) or _NO_HINT
         tensor = self.descriptions[index]
         is_unhinted_float = hint is _NO_HINT and tensor.dtype in _FLOAT_DTYPES
-        if not is_unhinted_float or path.endswith(BUFFER_SUFFIX):  # Nothing is added to most tensors.
+        if not is_unhinted_float or path.endswith(BUFFER_SUFFIX):  # Most tensors skip this, for speed.
             tensor = _apply_hints(tensor, hint, path, self._op)
         link = self._links.get(index)
         if link is not None and link.distance is None:  # it is the same object as an earlier tensor
@@ -83,7 +92,7 @@ class TensorNamer:
         return name
 
     def _note_rows(self, name: str, occurrence: Tensor, hint_name: str) -> None:
-        """Note the hint that names a tensor's rows. A tensor is kept whole if any of its occurrences has none."""
+        """Note the hint that names a tensor's rows. If one occurrence has no such hint, the whole tensor is kept."""
         if name not in self.first_occurrences or self._tensors[name].rows is None:
             return
         if occurrence.rows is None:
@@ -99,8 +108,8 @@ class TensorNamer:
             is_written = first.role in _WRITING_ROLES or repeated.role in _WRITING_ROLES
             self._tensors[name] = replace(first, role="inout" if is_written else None)
 
-    def place_for_implementation(self) -> dict[str, Tensor]:
-        """Give each tensor that shares memory its group and offset, and return all that this namer has named."""
+    def tensors_with_groups(self) -> dict[str, Tensor]:
+        """Return the tensors that this namer has named. Those that share memory get their `group` and `offset`."""
         for name, index in self.first_occurrences.items():
             link = self._links.get(index)
             if link is not None and link.distance is not None:
@@ -112,38 +121,43 @@ class TensorNamer:
 
 
 def _apply_hints(tensor: Tensor, hint: Arg, path: str, op: Op) -> Tensor:
-    """Return the description with what the user's hint and the op say about the tensor."""
+    """Return the tensor's description, with the facts that the user's hint and the op declare about it."""
     fields = {} if hint is _NO_HINT else _fields_from_hint(tensor, hint, path, op)
-    # A `real` tensor needs its recorded values at replay. An op may say that of all its integer and boolean tensors.
+    # `real` means that replay cannot use random values for the tensor. An op may declare that for all its integer and
+    # boolean tensors.
     if op.real_integers and not DTYPES[tensor.dtype].is_float_or_complex:
         fields["real"] = True
+    # This suffix marks the one buffer in which a `TensorSet` packs its tensors. Replay compares those tensors instead.
     if path.endswith(BUFFER_SUFFIX):
-        fields["role"] = "scratch"  # this buffer holds several packed tensors, and replay compares those instead
+        fields["role"] = "scratch"
     return replace(tensor, **fields) if fields else tensor
 
 
 def _fields_from_hint(tensor: Tensor, hint: Arg, path: str, op: Op) -> dict[str, Any]:
+    """Return the fields of the tensor's description that the hint sets."""
     # A layout has a letter for each axis, as in "NCHW". "ARRAY" is the default, which fits any shape.
     layout = hint.layout
     if layout != "ARRAY" and len(layout) != len(tensor.shape):
         notices.warn_once(f"{op.name}: {path} has {len(tensor.shape)} axes, so its layout is not {layout}")
         layout = "ARRAY"
+    # In a quantised tensor, a stored `q` stands for `(q - offset) * 2**position / scale`.
     quantisation = Quantisation(hint.position, hint.scale, hint.offset)
-    # `rows` names the only rows that a call touches. `Rows()` says that there are such rows, but not yet which.
+    # The indices of the touched rows differ from call to call. `Rows()` says that each call will fill them in.
     has_rows = hint.has_rows and bool(tensor.shape) and not tensor.unsupported
     return {
-        # An op that writes to a page of a cache leaves the rest of that page as it was, so the old values matter.
+        # An op may write only a part of a touched row, so the row's old values matter even in an "out".
         "role": "inout" if has_rows and hint.role == "out" else hint.role,
         "rows": Rows() if has_rows else None,
         "real": hint.real,
         "layout": layout,
-        "onchip_dtype": hint.onchip_dtype,
+        "onchip_dtype": hint.onchip_dtype,  # the dtype in which the kernel computes, if it differs
         "quantisation": None if quantisation == Quantisation() else quantisation,
         "distribution": _distribution_of(hint),
     }
 
 
 def _distribution_of(hint: Arg) -> Distribution | None:
+    """Return the distribution from which replay draws the tensor's values if none were kept, or None."""
     if hint.range:
         return Uniform(*hint.range)
     if hint.gaussian:

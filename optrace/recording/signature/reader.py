@@ -1,7 +1,8 @@
-"""Reading the values of the running program's own (live) tensors, for a case.
+"""Reading the values of a running program's tensors, so that they can be stored in a case file.
 
-A `Tensor` is only a description. `StoredValues` has a tensor's encoded data, or the reason why that is `omitted`. Large
-data goes to a file beside the case.
+A *live* tensor is the program's own object, and a `Tensor` is only its description. `StoredValues` has a tensor's
+encoded data, or the reason why the data is `omitted`. Large data goes to a file beside the case. An adapter is
+optrace's code for one framework.
 """
 
 from collections.abc import Callable
@@ -24,14 +25,14 @@ class TensorReader:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._size = tensor.nbytes
-        # If it is set, this gives a view of a tensor's memory, which saves a copy.
+        # This function returns a view of a tensor's memory, which saves a copy. It is None if a view would not do.
         self._borrow_bytes: Callable[[Any, int], memoryview | None] | None = None
-        # A case stores exactly the bytes that a row-major, little-endian tensor has in host memory.
-        # If `rows` is set, only some of the tensor's rows are stored.
+        # A view will do for a row-major, little-endian tensor on the CPU, since a case stores exactly those bytes.
+        # `strides` is None for a row-major tensor. If `rows` is set, only some of the tensor's rows are stored.
         is_stored_as_it_is = tensor.strides is None and tensor.rows is None and "big_endian" not in tensor.traits
         if tensor.device == "cpu" and is_stored_as_it_is:
-            lender = adapters.adapter_with_raw_bytes(tensor.framework)
-            self._borrow_bytes = lender.borrow if lender else None
+            adapter = adapters.adapter_with_raw_bytes(tensor.framework)
+            self._borrow_bytes = adapter.borrow if adapter else None
 
     def copy_if_small(self, live_tensor: Any) -> bytes | None:
         """Return the bytes that a case stores for a small tensor, or None if they are not quick to get."""
@@ -56,21 +57,22 @@ class TensorReader:
 
 
 class InputCheck:
-    """What is needed to see whether a call has changed one of its inputs."""
+    """The data that is needed to find out whether a call has changed one of its input tensors."""
 
-    __slots__ = ("_locate", "_unchanged_key", "description", "may_change", "name", "reader")
+    __slots__ = ("_key_and_address_of", "_unchanged_key", "description", "may_change", "name", "reader")
 
     def __init__(self, name: str, reader: TensorReader, description: Tensor, may_change: bool) -> None:
         self.name = name
         self.reader = reader
-        self.description = description  # as the adapter gave it before the call, without what the user declared
-        self.may_change = may_change  # if not, its values are not read again
-        self._locate = adapters.load(description.framework).locate
+        self.description = description  # the input before the call, without the user's `Arg` hints
+        self.may_change = may_change  # whether the input's values must be read again after the call
+        # This function returns a hashable form of a tensor's description (its key), and the tensor's address.
+        self._key_and_address_of = adapters.load(description.framework).locate
         self._unchanged_key: DescriptionKey | None = None
 
     def describe_if_reshaped(self, live_tensor: Any) -> Tensor | None:
         """Return the input's new description if the call has changed its dtype, its shape or its strides."""
-        description_key, _ = self._locate(live_tensor)
+        description_key, _ = self._key_and_address_of(live_tensor)
         if description_key == self._unchanged_key:  # This is quicker than looking up the description.
             return None
         old = self.description

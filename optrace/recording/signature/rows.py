@@ -1,9 +1,12 @@
-"""Adding to a call's signatures the rows that this one call touches, as its hints `Arg(rows=...)` name them.
+"""Working out which rows of its large tensors one call touches, so that only those rows are recorded.
 
-A signature describes a call's inputs, or its outputs, without the tensors' values. All the calls that are alike share
-it, so it cannot say which rows of a tensor's first dimension a call touches: it has `Rows()`, without indices. An input
-with such a hint, such as a paged KV cache, is a *pool*. A `Tensor` is a description, and a *live* tensor is the
-program's own object.
+The user names the rows, along the first dimension, with the hint `Arg(rows=...)`. An input with such a hint, such as a
+paged KV cache, is a *pool*. A `Tensor` is a description, and a *live* tensor is the program's own object.
+
+A signature describes a call without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other
+arguments. Many calls share one signature, and each touches other rows. So in a shared signature a pool has `Rows()`,
+which means "some rows, but not known which". This module makes a copy of the signature for one call, with the indices
+filled in.
 """
 
 from typing import Any
@@ -21,7 +24,7 @@ from optrace.runtime.rows.live import read_rows
 
 
 class CallRows:
-    """The rows that one call touches. Make it before the call runs, since the call may change its page table.
+    """The rows that one call touches. Make it before the call runs, since the call may change the tensor of indices.
 
     `signature` is a copy of the call's signature in which each pool's description has the indices of its rows.
     """
@@ -33,7 +36,7 @@ class CallRows:
         self._live_inputs = dict(zip(signature.tensors, inputs, strict=True))
 
     def forget_indices(self) -> None:
-        """Leave the indices out of the case. Then no row of a pool, or of a result like one, is read."""
+        """Remove the indices from `signature`. No values of a pool, or of a view or copy of one, are then recorded."""
         self._hints = {}
         self.signature = self.signature.with_rows(self._hinted_rows(self.signature))
 
@@ -50,7 +53,7 @@ class CallRows:
         return returned.with_rows(rows)
 
     def _hinted_rows(self, table: TensorTable) -> dict[str, Rows | None]:
-        """Return, by name, the rows of each of these tensors that has a hint. None means all of its rows."""
+        """Return, by name, the touched rows of each tensor in `table` that has a hint. None means all of its rows."""
         if not self._hints:
             return dict.fromkeys(table.row_hints, Rows())
         return {
@@ -62,7 +65,10 @@ class CallRows:
         return {name: tensor for name, tensor in self.signature.tensors.items() if tensor.rows is not None}
 
     def _rows_of_view(self, output: Tensor) -> Rows | None:
-        """Return the rows of an output that lies in a pool's memory. Return None if it can be kept whole."""
+        """Return the rows to record of an output that shares a pool's memory.
+
+        Return None if the output is no such view, or is small enough to be recorded whole.
+        """
         # `group` names the tensor whose memory another one shares.
         pools = [pool for name, pool in self._pools().items() if output.group == (pool.group or name)]
         for pool in pools:
@@ -72,20 +78,20 @@ class CallRows:
         return Rows() if is_too_large else None  # Without indices, none of its values are read.
 
     def _rows_of_copy(self, output: Tensor, live: Any) -> Rows | None:
-        """Return the rows of an output that is an updated copy of a pool, as a function in JAX returns it."""
+        """Return the pool's rows if the output is an updated copy of a pool, as a JAX function returns. Else None."""
         for name, pool in self._pools().items():
-            is_alike = (output.dtype, output.shape) == (pool.dtype, pool.shape) and not output.unsupported
-            if is_alike and pool.touched_rows is None:
+            has_form_of_pool = (output.dtype, output.shape) == (pool.dtype, pool.shape) and not output.unsupported
+            if has_form_of_pool and pool.touched_rows is None:
                 return Rows()
-            if is_alike and pool.rows and _has_other_rows_of(live, self._live_inputs[name], pool):
+            if has_form_of_pool and pool.rows and _matches_in_untouched_rows(live, self._live_inputs[name], pool):
                 return replace(pool.rows, is_copy=True)
         return None
 
 
-def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
+def _read_rows_hint(hinted_indices: list[Any], tensor: Tensor) -> Rows | None:
     """Return the rows that the user's indices name, or None if those are all the rows that the tensor has."""
     try:
-        indices = to_row_indices(given, tensor.shape[0])
+        indices = to_row_indices(hinted_indices, tensor.shape[0])
     except Unsupported:  # The indices cannot be read, as while a CUDA graph is being captured.
         return Rows()
     except UsageError as error:
@@ -94,8 +100,11 @@ def _read_rows_hint(given: list[Any], tensor: Tensor) -> Rows | None:
     return None if len(indices) == tensor.shape[0] else Rows(indices)
 
 
-def _has_other_rows_of(live_output: Any, live_pool: Any, pool: Tensor) -> bool:
-    """Return whether an output equals a pool in a sample of its untouched rows. Shapes may agree by chance."""
+def _matches_in_untouched_rows(live_output: Any, live_pool: Any, pool: Tensor) -> bool:
+    """Return whether an output equals a pool in a sample of the rows that the call does not touch.
+
+    An equal shape alone does not show that the output is a copy of the pool.
+    """
     sample = some_other_rows(pool.touched_rows or (), pool.shape[0])
     try:
         return read_rows(live_output, sample).tobytes() == read_rows(live_pool, sample).tobytes()

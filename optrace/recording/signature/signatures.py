@@ -1,8 +1,11 @@
-"""Signatures: all that a case says about a call's inputs or outputs, except for the tensors' values.
+"""Signatures: all that a case file says about a call's inputs or outputs, except for the tensors' values.
 
-A signature is worked out once in a process, and shared by all calls that match it. It is made from cache keys, which
-are hashable forms of the arguments and of the result. Aliasing says which tensors share memory, and hints are the `Arg`
-objects that were given for an op. A `Record` is the content of a case, and a `Tensor` is a tensor's description in it.
+A signature is worked out once in a process, and shared by all calls that match it. It is made from *keys* (`CacheKey`),
+which are hashable forms of the arguments and of the result.
+
+*Aliasing* says which of a call's tensors share memory. *Hints* are the `Arg` objects that declare facts about an op's
+arguments, such as that the op writes one. A `Record` is the content of a case file, and a `Tensor` is the description
+of a tensor in it. A case's text is a *head*, which has the inputs, followed by a *tail*, which has the outputs.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -30,9 +33,11 @@ from optrace.runtime.key_to_json import to_node
 from optrace.runtime.stored_tensors import container_arguments
 from optrace.store.case_file import CaseTemplate, encode_with_placeholder, render_head, render_tail
 
-ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]  # each one's name, and its description after the call
+# The name of each input that a call has changed, and its description after the call.
+ChangedInputs: TypeAlias = tuple[tuple[str, Tensor], ...]
 
-_ALWAYS_CHECKED_BYTES = 1 << 20  # PyTorch does not declare some writes to running statistics, and these are small
+# An input up to this size is always checked for changes. PyTorch's batch norm writes small inputs without declaring it.
+_ALWAYS_CHECKED_BYTES = 1 << 20
 
 
 class CallKey(NamedTuple):
@@ -43,13 +48,15 @@ class CallKey(NamedTuple):
     keyword_names: tuple[str, ...] = ()
     keyword_values: tuple[CacheKey, ...] = ()
     hints: tuple[tuple[str, Arg], ...] = ()  # only if the op computes its hints for each call
-    params: tuple[tuple[str, CacheKey], ...] = ()  # named values that an adapter records beside the arguments
+    params: tuple[tuple[str, CacheKey], ...] = ()  # named values that are recorded, but are not arguments
 
 
 class Signature(TensorTable):
-    """The op and the inputs of a call. `state` has the settings of each framework, such as autocast.
+    """The op and the inputs of a call. The base class has `tensors`, the description of each distinct input tensor.
 
-    Credentials are left out of it. Unless `keeps_texts`, so are the strings inside objects that may be private.
+    `state` has the settings of each framework, such as autocast. Passwords and other credentials are left out of a
+    signature. The strings inside objects may be private, so they are left out too, unless `keeps_private_strings` is
+    true.
     """
 
     def __init__(
@@ -58,30 +65,34 @@ class Signature(TensorTable):
         finder: AliasFinder,
         aliasing: Aliasing,
         state: dict[str, dict[str, Any]],
-        keeps_texts: bool,
+        keeps_private_strings: bool,
         snapshot_framework_settings: Callable[[], Hashable],
     ) -> None:
         op = self.op = key.op
-        self.descriptions = finder.tensors  # one for each occurrence
+        self.descriptions = finder.tensors  # one for each occurrence of a tensor among the arguments
         self.alias_finder = finder
         self.aliasing = aliasing
-        # returns a value that changes whenever `state` would
+        # This function returns a hashable value that changes whenever the frameworks' settings in `state` change.
         self.snapshot_framework_settings = snapshot_framework_settings
         hints = dict(key.hints) if callable(op.hints) else op.hints
+        # `Arg(rows=...)` names the only rows of a tensor that a call touches, such as some pages of a KV cache.
         self.has_row_hints = bool(hints) and any(hint.has_rows for hint in hints.values())
         namer = self.namer = TensorNamer(op, hints, finder.tensors, aliasing)
         names = positional_names(op.parameters, len(key.args))
         positional = list(zip(names, key.args, strict=True))
         keywords = list(zip(key.keyword_names, key.keyword_values, strict=True))
-        secret_remover = self.secret_remover = SecretRemover(hints, keeps_texts, [*positional, *keywords, *key.params])
+        secret_remover = self.secret_remover = SecretRemover(
+            hints, keeps_private_strings, [*positional, *keywords, *key.params]
+        )
         if secret_remover.has_arguments_with_text:
             positional = [(name, secret_remover.withhold(value, name)) for name, value in positional]
             keywords = [(name, secret_remover.withhold(value, name)) for name, value in keywords]
+        # This turns each argument into JSON, in which a tensor appears by its name.
         args = list(starmap(namer.name_tensors_in, positional))
         kwargs = {name: namer.name_tensors_in(name, value) for name, value in keywords} if keywords else {}
         super().__init__(namer)
         self.record = Record(
-            OLDEST_FORMAT,
+            OLDEST_FORMAT,  # the version of the file format. It is raised later if the case needs a newer one.
             op.name,
             source=op.source,
             names=op.parameters[: len(args)],
@@ -95,22 +106,26 @@ class Signature(TensorTable):
             meta=meta_as_json(op),
             tensors=self.tensors,
         )
-        self.template = CaseTemplate(render_head(self.record, encode_with_placeholder))  # a case up to its outcome
+        # The text of the head, with a placeholder for each tensor's values.
+        self.template = CaseTemplate(render_head(self.record, encode_with_placeholder))
         self._latest_outputs: tuple[CacheKey, OutputSignature | None] = (None, None)
 
     def with_rows(self, rows: Mapping[str, Rows | None]) -> Self:
+        """Return a copy for one call, which says which rows the call touches in the tensors with these names."""
         signature = super().with_rows(rows)
         signature.record = replace(self.record, tensors=signature.tensors)
         signature.template = CaseTemplate(render_head(signature.record, encode_with_placeholder))
+        # These cached properties were computed from the old descriptions.
         vars(signature).pop("input_checks", None)
         vars(signature).pop("copy_marked_random", None)
         return signature
 
     def set_meta(self, meta: dict[str, Any]) -> None:
-        """Give these notes to the cases that are begun from now on."""
+        """Set the free-form notes of the cases that are begun from now on."""
         record = replace(self.record, meta=meta)
         template = CaseTemplate(render_head(record, encode_with_placeholder))
-        template.digest = self.template.digest  # GEN_CASE_LIMIT counts a signature's cases under this name.
+        # Keep the template's hash, because the limit on cases per signature (GEN_CASE_LIMIT) counts by that hash.
+        template.digest = self.template.digest
         self.template = template
         self.record = record
         vars(self).pop("copy_marked_random", None)
@@ -125,9 +140,9 @@ class Signature(TensorTable):
 
     @cached_property
     def container_positions(self) -> dict[str, int]:
-        """The position of each argument that the call could store a tensor in, by its name."""
+        """The position of each argument that the call could put a tensor into, such as a list or a cache, by name."""
         if self.op.is_frameworks_own:
-            return {}  # A framework's own ops get only copies of their lists.
+            return {}  # A framework's built-in op gets copies of the caller's lists, so it cannot change them.
         return container_arguments(self.record.named_arguments)
 
     @property
@@ -138,6 +153,7 @@ class Signature(TensorTable):
 
     @cached_property
     def input_checks(self) -> list[InputCheck]:
+        """For each input tensor, an object that helps to find out whether a call has changed it."""
         descriptions = self.one_per_tensor(list(self.descriptions))
         may_change = map(self._may_change, self.tensors.values())
         return list(map(InputCheck, self.tensors, self.readers, descriptions, may_change))
@@ -145,19 +161,21 @@ class Signature(TensorTable):
     def _may_change(self, tensor: Tensor) -> bool:
         """Return whether an input must be read again after the call.
 
-        A large input that the op declares as read-only is not, since a second read of a model's weights on every call
-        would nearly double the cost of keeping them.
+        A large input that the op declares as read-only is not read again, since a second read of a model's weights on
+        every call would nearly double the cost of keeping them.
         """
-        # The role comes from a hint. What the op leaves in scratch space does not matter, and None means a plain input.
+        # What the op leaves in a "scratch" buffer does not matter. The role None means that no hint declares a write.
         if tensor.role == "scratch":
             return False
         is_declared_read_only = self.op.declares_writes and tensor.role is None and not self.aliasing
         return not is_declared_read_only or tensor.nbytes <= _ALWAYS_CHECKED_BYTES
 
     def outputs_of(self, result: Any, stored: Mapping[str, Any] | None, scanner: ArgumentScanner) -> "OutputSignature":
-        """Return the signature of a call's result, and of the tensors that it `stored` in its arguments, by path.
+        """Return the signature of a call's outputs.
 
-        `scanner` has the call's inputs already, since outputs may share memory with them.
+        Those are its `result`, and the tensors that it has `stored` in its arguments, by paths such as `cache.keys[0]`.
+        `scanner` makes their keys and collects their tensors. It must have scanned the call's inputs already, since
+        outputs may share memory with inputs.
         """
         key = (scanner.scan((result, *stored.values())), tuple(stored)) if stored else (scanner.scan((result,)), ())
         latest_key, outputs = self._latest_outputs
@@ -174,19 +192,20 @@ class Signature(TensorTable):
         return aliased_outputs
 
     def _add_outputs(self, key: CacheKey, scanner: ArgumentScanner) -> "OutputSignature":
+        """Make, cache and return the signature of outputs whose key is new."""
         input_count = len(self.descriptions)
         descriptions = [*self.descriptions, *map(describe, scanner.tensors[input_count:])]
         finder = AliasFinder(descriptions, scanner.addresses, self.alias_finder)
         is_traced = _can_trace(*{tensor.framework for tensor in descriptions}) and any(map(is_tracer, scanner.tensors))
         aliasing = finder.find(scanner.tensors, scanner.addresses, self.aliasing)
         outputs = OutputSignature(self, key, finder, aliasing, is_traced)
-        if outputs.key_of_lone_new_tensor is None:  # One tensor takes little memory.
+        if outputs.key_of_lone_new_tensor is None:  # A result that is one tensor takes too little memory to count.
             limit_memory_of_caches(key)
         return _outputs_by_key.put((self, key), outputs)
 
 
 class OutputSignature(TensorTable):
-    """One way in which the calls of a signature return: the result, and the tensors stored in the arguments."""
+    """A description of a call's outputs: its result, and the tensors that it has stored in its arguments."""
 
     def __init__(
         self, inputs: Signature, key: CacheKey, finder: AliasFinder, aliasing: Aliasing, is_traced: bool
@@ -195,8 +214,8 @@ class OutputSignature(TensorTable):
         self.alias_finder = finder
         self.aliasing = aliasing
         self.is_traced = is_traced  # whether the call built a graph, as under `jax.jit`, and computed nothing
-        # If the call gives nothing but new tensors that share no memory, one of these two is set. The first is the key
-        # of a lone tensor, which starts with its class. The second has the keys of a tuple's tensors and Nones.
+        # A new tensor is one that shares no memory with the call's other tensors. The first field is set if the only
+        # output is one new tensor. The second is set if the only output is a tuple of new tensors and Nones.
         self.key_of_lone_new_tensor: CacheKey | None = None
         self.keys_of_new_tensor_tuple: tuple[CacheKey, ...] | None = None
         if not stored_keys and not is_traced and aliasing == inputs.aliasing:
@@ -223,7 +242,7 @@ class OutputSignature(TensorTable):
         return CallOutcome(self._result, self.tensors, stored=self._stored)
 
     def template(self, changes: ChangedInputs) -> CaseTemplate:
-        """Return the text of a case's outcome, with a placeholder for each output's and changed input's values."""
+        """Return the text of a case's tail, with a placeholder for the values of each output and changed input."""
         template = self._templates.get(changes)
         if template is None:
             outcome = CallOutcome(self._result, self.tensors, dict(changes), self._stored)
@@ -231,7 +250,8 @@ class OutputSignature(TensorTable):
         return template
 
 
-# The first outputs that were seen with each signature and key, and those that differ from them only in aliasing.
+# The first cache has the first `OutputSignature` that was made for each input signature and key of the outputs. The
+# second has those that differ from such a first one only in their aliasing.
 _outputs_by_key: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
 _outputs_by_aliasing: SignatureCache[Hashable, OutputSignature] = SignatureCache(4096)
 
@@ -245,7 +265,7 @@ def _items_of_tensor_tuple(key: CacheKey) -> tuple[CacheKey, ...] | None:
 
 
 def _params_of(key: CallKey, positional: tuple[str, ...], secret_remover: SecretRemover) -> dict[str, JsonNode]:
-    """Return the defaults of the parameters that a call left out, and the values that an adapter added."""
+    """Return, as JSON, the defaults of the parameters that a call left out, and the values of `key.params`."""
     params = {}
     for name, node in plain_defaults_as_json(key.op).items():
         if name not in positional and name not in key.keyword_names:

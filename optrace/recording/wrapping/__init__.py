@@ -1,1 +1,1 @@
-"""What stands between a program and the dispatcher: the wrappers of `@optrace.op`, and `optrace.tap`."""
+"""The functions that a program calls to have something recorded: the wrappers of `@optrace.op`, and `optrace.tap`."""

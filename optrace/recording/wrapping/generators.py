@@ -1,21 +1,22 @@
-"""Running the steps of an op that is a generator, so that the ops which those steps call have it as their parent.
+"""Running an op that is a generator, so that the ops which its code calls are logged as nested in that op.
 
-The recorded call is the one that makes the generator. A step runs from one `yield` to the next. Between steps the
-consumer runs, and its calls are not inside the op.
+The recorded call is the one that makes the generator, and `call_number` is its number in the log. A *step* runs the
+generator from one `yield` to the next. Between steps the generator's consumer runs, and the consumer's calls are not
+nested in the op.
 
-A frame here is an entry on optrace's own stack of running ops, and not a Python frame. While a step's frame is not
-done, the ops that are called count as inside the generator's op.
+A frame here is an entry on optrace's stack of running ops, and not a Python frame. Each step pushes a frame. Until that
+frame is marked as done, every op that is called counts as nested in the generator's op.
 """
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from optrace.recording.op_frames import push_unrecorded_op
+from optrace.recording.op_frames import push_unrecorded_frame
 
 
 class GeneratorSteps:
-    """An iterator for `yield from`, which runs each step of a generator inside the call with this number."""
+    """An iterator for `yield from`, which runs each step of a generator as part of the call `call_number`."""
 
     def __init__(self, generator: Generator[Any, Any, Any], call_number: int | None) -> None:
         self._generator = generator
@@ -37,7 +38,7 @@ class GeneratorSteps:
         self._run_step(self._generator.close)
 
     def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        frame = push_unrecorded_op(self._call_number)
+        frame = push_unrecorded_frame(self._call_number)
         try:
             frame.is_done = False
             return step(*args)
@@ -46,8 +47,8 @@ class GeneratorSteps:
 
 
 async def await_step(step: Awaitable[Any], call_number: int | None) -> Any:
-    """Return the next item of an async generator, whose step runs inside the call with this number."""
-    frame = push_unrecorded_op(call_number)
+    """Run one step of an async generator as part of the call `call_number`, and return the item that it yields."""
+    frame = push_unrecorded_frame(call_number)
     try:
         frame.is_done = False
         return await step
@@ -56,9 +57,10 @@ async def await_step(step: Awaitable[Any], call_number: int | None) -> Any:
 
 
 def first_step_of(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
-    """Return the first step of a wrapped async generator, and hide the generator from the event loop.
+    """Return the awaitable for an async generator's first step, without registering the generator with the event loop.
 
-    The loop closes the wrapper, which closes the generator. If the loop closed both, they would collide.
+    The loop closes every async generator that is registered with it. It closes optrace's wrapper, and the wrapper
+    closes this generator. If the loop closed this generator too, the two attempts would collide.
     """
     loop_hooks = sys.get_asyncgen_hooks()
     try:

@@ -1,11 +1,12 @@
 """Recording calls under `jax.jit` and JAX's other transformations.
 
-There, a function is called with *tracers*, which stand in for arrays and have no values. So the compiled code is made
-to send the real values to the recorder each time that it runs. A *tap* is a use of `optrace.tap`.
+JAX calls a transformed function with *tracers*, which stand in for arrays and have no values. So optrace makes the
+compiled code send the real values each time that it runs. That is done for decorated ops, and for *taps*: calls of
+`optrace.tap`, which records one value under a name.
 
-JAX keeps compiled code by the function's arguments alone. So code that was traced before capture began would never
-send anything, and JAX is then made to trace again. That has to be noticed while capture is off, when no adapter may be
-loaded, so this module knows JAX by name.
+JAX reuses compiled code whenever a function's arguments are alike. Code that was traced while capture was off sends
+nothing, so JAX must trace it again when capture starts. Knowledge of a framework normally lives in its adapter, a
+plugin of optrace. But no adapter may be loaded while capture is off, so this module recognises JAX's tracers by itself.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from optrace.model.op import Op
 from optrace.recording.isolation.imports import call_after_import
-from optrace.recording.op_frames import push_unrecorded_op
+from optrace.recording.op_frames import push_unrecorded_frame
 from optrace.recording.wrapping.compiled_sites import CompiledSite
 from optrace.runtime import adapters, stack
 from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
@@ -27,17 +28,17 @@ from optrace.runtime.layers import TapOp, is_tap_or_only_inside_layers
 if TYPE_CHECKING:
     from optrace.model.protocols import TracedCalls
 
-_DEEPEST_TRACER = 8  # A container that nests more deeply may contain itself.
+_MAX_SEARCH_DEPTH = 8  # The search for tracers needs a limit, because a container may contain itself.
 
-_has_traced_idle_tap = False  # whether compiled code may lack a tap, because it was traced with capture off
-_has_added_calls = False
+_has_skipped_traced_tap = False  # whether compiled code may lack a tap, because it was traced with capture off
+_has_added_calls = False  # whether `add_call` has made any compiled code send values
 
 
 def _adapter() -> TracedCalls:
     return cast("TracedCalls", adapters.load("jax"))
 
 
-def has_tracers(value: Any, depth_left: int = _DEEPEST_TRACER) -> bool:
+def has_tracers(value: Any, depth_left: int = _MAX_SEARCH_DEPTH) -> bool:
     """Return whether the value is a tracer, or a tuple, list, dict or dataclass that contains one."""
     tracer_class = getattr(sys.modules.get("jax.core"), "Tracer", None)
     if tracer_class is None or not depth_left:
@@ -53,29 +54,33 @@ def _items_of(value: Any) -> Any:
     return getattr(value, "__dict__", {}).values() if hasattr(type(value), "__dataclass_fields__") else ()
 
 
-def note_if_traced(value: Any) -> None:
-    """Note that compiled code will lack a tap, if the tap has got a tracer while capture is off."""
-    global _has_traced_idle_tap
+def note_skipped_tap(value: Any) -> None:
+    """Note that a tap got this value while capture was off. If it has tracers, the compiled code lacks the tap."""
+    global _has_skipped_traced_tap
     if has_tracers(value):
-        _has_traced_idle_tap = True
+        _has_skipped_traced_tap = True
 
 
 def trace_again_if_needed(for_ops: bool) -> None:
-    """Make JAX forget its compiled code if that lacks a tap, or with `for_ops`, in any case."""
-    global _has_traced_idle_tap
-    if (_has_traced_idle_tap or for_ops) and "jax" in adapters.imported_frameworks():
-        _has_traced_idle_tap = False
+    """Make JAX forget its compiled code, if that code lacks a tap.
+
+    `for_ops` says that decorated ops must be sent from now on. No earlier code does that, so it is then always
+    forgotten.
+    """
+    global _has_skipped_traced_tap
+    if (_has_skipped_traced_tap or for_ops) and "jax" in adapters.imported_frameworks():
+        _has_skipped_traced_tap = False
         _adapter().forget_compiled_code()
 
 
 @cache
-def protect_exports() -> None:
-    """Make `jax.export` leave out taps and ops, which it would refuse, as soon as the program has imported JAX."""
-    call_after_import("jax", _keep_calls_out_of_exports)
+def keep_calls_out_of_jax_exports() -> None:
+    """Arrange that code for `jax.export` sends no values to optrace, since JAX would refuse to export such code."""
+    call_after_import("jax", _configure_exports)
 
 
-def _keep_calls_out_of_exports() -> None:
-    with suppress(Exception):  # A failure of optrace's must not reach the program's `import`.
+def _configure_exports() -> None:
+    with suppress(Exception):  # This runs inside the program's `import jax`, which optrace must not break.
         if "jax" in adapters.imported_frameworks():
             _adapter().keep_calls_out_of_exports()
 
@@ -87,22 +92,25 @@ def add_call(
     global _has_added_calls
     parent = stack.innermost_running_op()
     if "jax" not in adapters.imported_frameworks() or (parent is not None and parent.is_inside_optrace):
-        return function(*args, **kwargs)  # JAX is too old, or the call is optrace's and not the program's.
+        return function(*args, **kwargs)  # JAX is too old for its adapter, or optrace itself has made the call.
     file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else ("", 0)
+    # The site stands for this place in the traced code, and records each run. A call inside another op counts as
+    # nested, unless it is a tap or the ops around it are all whole layers of the model.
     site = CompiledSite(op, file, line, is_nested=not is_tap_or_only_inside_layers(op, parent))
     result = _call_as_parent(function, args, kwargs)
     _has_added_calls = True
     try:
+        # Under `jax.vmap`, a tap is recorded once for the whole batch, and an op once for each item.
         _adapter().send_when_run(partial(_record, site), (args, kwargs, result), as_batch=isinstance(op, TapOp))
-    except Exception:  # noqa: BLE001 - a failure of optrace's must not reach the program
-        if session := stack.current_session():
+    except Exception:  # noqa: BLE001 - a failure inside optrace must not reach the program
+        if session := stack.current_session():  # the state of the running capture
             session.report_missed_calls(f"{op.name} where traced code runs")
     return result
 
 
 def _call_as_parent(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the function so that the ops which it calls count as inside another op."""
-    frame = push_unrecorded_op(None)
+    frame = push_unrecorded_frame(None)
     try:
         frame.is_done = False
         return function(*args, **kwargs)

@@ -1,7 +1,7 @@
-"""`optrace.tap`, which records one value under a name.
+"""`optrace.tap`, which records one value under a name. Each call of it is called a tap.
 
-Under a compiler, the compiled code is made to record the value each time that it runs. A *tracer* is JAX's stand-in for
-an array while it compiles.
+Under `jax.jit` or `torch.compile`, the compiled code is made to record the value each time that it runs. A *tracer* is
+JAX's stand-in for an array while it compiles.
 """
 
 import sys
@@ -16,7 +16,7 @@ from optrace.runtime.layers import return_unchanged, tap_named
 
 T = TypeVar("T")
 
-_dispatcher = Dispatcher()
+_dispatcher = Dispatcher()  # runs a call of an op, and records it
 
 
 def tap(name: str, value: T) -> T:
@@ -24,14 +24,15 @@ def tap(name: str, value: T) -> T:
 
     It works in any framework, and also under `jax.jit` and `torch.compile`. With capture off it does nothing.
     """
-    if is_being_compiled():
+    if is_being_compiled():  # by `torch.compile`
         if stack.is_capture_on and isinstance(name, str):
             torch_graphs.add_tap(name, value)
     elif not stack.is_capture_on:
-        jax_tracing.note_if_traced(value)
+        jax_tracing.note_skipped_tap(value)  # If JAX is compiling this code, it must do so again when capture starts.
     elif not isinstance(name, str) or not name:  # Raising would make the program depend on whether capture is on.
         notices.warn_once('a tap was not recorded, because it has no name; write optrace.tap("name", value)')
     elif jax_tracing.has_tracers(value):
+        # A tap is recorded as a call of the op `tap_named(name)`, whose function returns its argument.
         jax_tracing.add_call(tap_named(name), return_unchanged, (value,), {}, sys._getframe().f_back)
     else:
         _dispatcher.call(tap_named(name), return_unchanged, (value,), {}, sys._getframe().f_back)

@@ -1,9 +1,11 @@
-"""Recording calls under `torch.compile`, with no break in the graph.
+"""Recording calls under `torch.compile`, without making the compiler split its graph.
 
-The compiler traces `add_tap` and `add_call`. The other functions are marked, so that it calls them while it traces and
-takes their results as constants. A *site* is a place in the traced code that calls `optrace.tap` or an op, and the
-compiled code sends it the real values on each run. A graph can hold only tensors and constants, so it knows a site by a
-key.
+A *site* is a place in the traced code that calls a decorated op or `optrace.tap`, which records one value under a name.
+Each time that the compiled code runs, it sends the real values to that site's `CompiledSite`. A graph can hold only
+tensors and constants, so it refers to a site by a string, the site's key.
+
+The compiler traces `add_tap` and `add_call`. It does not trace `_make_tap_site` and `_make_site`: it calls them once,
+and takes their results as constants.
 """
 
 from __future__ import annotations
@@ -23,11 +25,12 @@ if TYPE_CHECKING:
 _RECORDING_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _sites: dict[str, CompiledSite] = {}  # by key
-_graph_calls: Any = None  # what the adapter's `graph_calls` returned, once the first site has been made
+# The object from optrace's PyTorch adapter that adds the sending of values to a graph. It is set with the first site.
+_graph_calls: Any = None
 
 
 def add_tap(name: str, value: Any) -> None:
-    """Have the value recorded each time that the graph which is being traced runs."""
+    """Make the graph that is being traced record `value` under this name, each time that the graph runs."""
     key = _make_tap_site(name)
     if key:
         _graph_calls.call(key, return_unchanged, (value,), {}, may_write=False)
@@ -55,6 +58,8 @@ def _make_site(op: Op) -> str:
     callers = [frame for frame in frames if not frame.filename.startswith(_RECORDING_FOLDER)]
     file, line = (callers[-1].filename, callers[-1].lineno or 0) if callers else ("", 0)
     ops_being_traced = sum(frame.filename == __file__ and frame.name == "add_call" for frame in frames)
+    # The call is nested if it lies in another traced op. It is also nested if a running op is around it, unless it is a
+    # tap or all the running ops are whole layers of the model.
     is_nested = ops_being_traced > 1 or not is_tap_or_only_inside_layers(op, stack.innermost_running_op())
     key = str(len(_sites))
     _sites[key] = CompiledSite(op, file, line, is_nested)
@@ -62,6 +67,7 @@ def _make_site(op: Op) -> str:
 
 
 def _record(key: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Record one run of the site with this key. The compiled code calls this with the real values."""
     _sites[key].record(function, args, kwargs)
 
 

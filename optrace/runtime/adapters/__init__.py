@@ -1,10 +1,13 @@
-"""Access to the adapters, which teach optrace the tensors and ops of one framework each.
+"""Access to the adapters, which are the plugins that teach optrace the tensors and ops of one framework each.
 
-An adapter may have optional parts, and each part has an entry point of its own, such as `torch.hook`. Nothing is loaded
-until its framework is in use, or a case or a user names it. The protocols that the parts follow import NumPy, which
-must not load while capture is off, so they are imported only for type checking.
+An adapter may have optional functions. It may also have optional *parts*, which are objects with an entry point of
+their own, such as `torch.hook`. Nothing is loaded until the program has imported its framework, or a case file or the
+user names it. The protocols that adapters and parts follow are imported only for type checking, because they import
+NumPy, which must not load while capture is off.
 
-A *live* tensor is a framework's own object, and a `Tensor` is its description.
+A *live* tensor is a framework's own object, and a `Tensor` is its description. A *hook* is a part that sees all of a
+framework's calls, with no need for decorators. A *kernel language* is a framework for writing GPU kernels, such as
+Triton. A *collective* is an op that the processes (ranks) of a distributed job run together, such as all-reduce.
 """
 
 from __future__ import annotations
@@ -46,43 +49,45 @@ if TYPE_CHECKING:
     )
     from optrace.model.record import Record, Tensor
 
-# The hooks that are not named after a framework, each with the framework whose hook has it as an attribute.
-_FURTHER_HOOKS = {"modules": "torch"}
+# Most hooks are named after their framework. This maps each other hook's name to its framework. Such a hook is an
+# attribute of that framework's hook: `--hook modules`, which records whole `nn.Module`s, is `modules` of `torch.hook`.
+_FRAMEWORKS_OF_OTHER_HOOKS = {"modules": "torch"}
 
+# A description key is a hashable form of a description, which an adapter's `locate` can make quickly.
 _descriptions: BoundedCache[DescriptionKey, Tensor] = BoundedCache(4096)
 
 
 @cache
 def load(framework: str | None) -> Adapter:
-    """Return a framework's adapter, or NumPy's for a tensor that names none. Raises `Unsupported` if it is missing."""
-    return cast("Adapter", load_part(framework or "numpy", ""))
+    """Return a framework's adapter, or NumPy's if `framework` is None. Raises `Unsupported` if it is missing."""
+    return cast("Adapter", load_part(framework or "numpy", part=""))
 
 
 def hook_names() -> list[str]:
     """Return the names that `--hook` takes."""
-    return [*supported_frameworks("hook"), *_FURTHER_HOOKS]
+    return [*supported_frameworks("hook"), *_FRAMEWORKS_OF_OTHER_HOOKS]
 
 
 def framework_of_hook(name: str) -> str:
     """Return the framework whose calls the hook of this name sees."""
-    return _FURTHER_HOOKS.get(name, name)
+    return _FRAMEWORKS_OF_OTHER_HOOKS.get(name, name)
 
 
 def hook(name: str) -> Hook:
-    """Return the part that sees a framework's calls without decorators. Raises `Unsupported` if there is none."""
+    """Return the hook with this name. Raises `Unsupported` if there is none."""
     if name not in hook_names():
         raise Unsupported(f"there is no hook for {name!r}; there are: {', '.join(hook_names())}")
     part = load_part(framework_of_hook(name), "hook")
-    return cast("Hook", getattr(part, name) if name in _FURTHER_HOOKS else part)
+    return cast("Hook", getattr(part, name) if name in _FRAMEWORKS_OF_OTHER_HOOKS else part)
 
 
 def builtin_ops(framework: str) -> Builtins:
-    """Return the part with the framework's own ops, which replay without a module of the user's."""
+    """Return the part that has the framework's built-in ops, so that replay can run them without the user's code."""
     return cast("Builtins", load_part(framework, "builtins"))
 
 
 def collectives(framework: str) -> Collectives:
-    """Return the part that sets up process groups, for cases that several ranks run together."""
+    """Return the part that sets up process groups, in which the cases of collectives are replayed."""
     return cast("Collectives", load_part(framework, "collectives"))
 
 
@@ -99,18 +104,18 @@ def _adapter_with(function_name: str, framework: str | None) -> object | None:
 
 @cache
 def adapter_with_raw_bytes(framework: str | None) -> Lender | None:
-    """Return the framework's adapter if it can lend a tensor's bytes without making an array."""
+    """Return the framework's adapter if it can give a view of a tensor's bytes, without making an array."""
     return cast("Lender | None", _adapter_with("borrow", framework))
 
 
 def adapter_with_devices(framework: str | None) -> Accelerated | None:
-    """Return the framework's adapter if it can choose the current device, and fill that device's new tensors."""
+    """Return the framework's adapter if it can set the current device, and prefill the memory of new tensors there."""
     return cast("Accelerated | None", _adapter_with("using_device", framework))
 
 
 @cache
 def adapter_with_settings(framework: str) -> Stateful | None:
-    """Return the framework's adapter if it records settings that change results."""
+    """Return the framework's adapter if it records settings that change results, such as autocast."""
     return cast("Stateful | None", _adapter_with("snapshot", framework))
 
 
@@ -120,7 +125,7 @@ def adapter_with_plain_values(framework: str) -> PlainValues | None:
 
 
 def reduced_precision(framework: str) -> ReducedPrecision | None:
-    """Return the framework's adapter if it may compute float32 at a lower precision."""
+    """Return the framework's adapter if it can tell when float32 is computed in a lower precision, such as TF32."""
     return cast("ReducedPrecision | None", _adapter_with("compute_dtype", framework))
 
 
@@ -135,9 +140,8 @@ def adapter_of(cls: type) -> Adapter | None:
     Raises `Unsupported` if the class belongs to a framework that is too old.
     """
     handlers = type_cache.get(cls) or add_to_type_cache(cls)
-    if handlers.adapter is None:  # this is asked again each time, because the program may import another framework
-        # The empty string means the adapter itself, and no part.
-        for framework in frameworks_defining(cls, ""):
+    if handlers.adapter is None:  # None is not cached, because the program may yet import another framework
+        for framework in frameworks_defining(cls, part=""):  # The empty string means the adapter itself.
             check_version(framework)
         candidates = map(load, imported_frameworks())
         handlers.adapter = next((adapter for adapter in candidates if adapter.recognises(cls)), None)
@@ -146,7 +150,8 @@ def adapter_of(cls: type) -> Adapter | None:
 
 def describe(tensor: Any) -> Tensor:
     """Return the description of a live tensor of any framework."""
-    handlers = type_cache.get(type(tensor))  # A known class saves a call here, for each tensor of each new signature.
+    # This is what `adapter_of` would return. Reading the cache directly saves a call, since this function runs often.
+    handlers = type_cache.get(type(tensor))
     adapter = handlers.adapter if handlers and handlers.adapter else adapter_of(type(tensor))
     assert adapter, "the caller has already found it to be a tensor"
     description_key, _ = adapter.locate(tensor)
@@ -154,13 +159,16 @@ def describe(tensor: Any) -> Tensor:
 
 
 def is_tracer(tensor: Any) -> bool:
-    """Return whether a live tensor only stands in for real ones, while its framework traces a function."""
+    """Return whether a live tensor is a stand-in without values, as JAX passes to a function that it traces."""
     adapter = adapter_of(type(tensor))
     return hasattr(adapter, "is_tracer") and cast("Tracing", adapter).is_tracer(tensor)
 
 
 def is_harmless_framework_value(value: Any) -> bool:
-    """Return whether a case may name this class or function, because it is a framework's own and harmless."""
+    """Return whether the value is a framework's class or function that its adapter lists as safe.
+
+    A case file may come from a stranger, so it may not refer to just any function. It may always refer to these.
+    """
     parts = map(adapter_with_plain_values, imported_frameworks())
     if any(part is not None and part.vouches_for(value) for part in parts):
         return True
@@ -197,7 +205,7 @@ def kernels_of(value: Any) -> Kernels | None:
 
 
 def launch_precisions() -> list[LaunchPrecision]:
-    """Return, for the imported kernel languages, the parts that tell in which precision a launch computes."""
+    """Return the parts of the imported kernel languages that can tell in which precision a kernel computes."""
     parts = [load_part(framework, "kernels") for framework in imported_frameworks("kernels")]
     return [cast("LaunchPrecision", part) for part in parts if hasattr(part, "noting_compute_dtypes")]
 
@@ -209,7 +217,7 @@ def is_builtin(op: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def builtins_of(op: str) -> Builtins | None:
-    """Return the built-in ops of the installed framework that has this op built in, if there is one.
+    """Return the `builtin_ops` part of the installed framework that has this op built in, or None.
 
     This imports that framework, and raises `Unsupported` if it is too old.
     """
@@ -222,13 +230,13 @@ def builtins_of(op: str) -> Builtins | None:
 
 @lru_cache(maxsize=1024)
 def portable_ops(op: str) -> PortableOps | None:
-    """Return the built-in ops that include this one, if they know how it differs between devices."""
+    """Return `builtins_of(op)` if that part can adapt a call that was recorded on one device to another device."""
     part = builtins_of(op)
     return cast("PortableOps", part) if hasattr(part, "port") else None
 
 
 def is_collective(op: str) -> bool:
-    """Return whether a framework knows this op as one whose result depends on other ranks."""
+    """Return whether a framework knows this op as a collective."""
     for framework in supported_frameworks("builtins"):
         part = builtin_ops(framework)
         if hasattr(part, "is_collective") and cast("CollectiveNames", part).is_collective(op):
@@ -237,19 +245,22 @@ def is_collective(op: str) -> bool:
 
 
 def op_semantics() -> list[OpSemantics]:
-    """Return, for the imported frameworks, the parts that know how correct kernels of an op may differ."""
+    """Return the parts of the imported frameworks that know how an op's correct results may differ.
+
+    For example, an eigenvector with the opposite sign is just as correct.
+    """
     parts = map(builtin_ops, imported_frameworks("builtins"))
     return [cast("OpSemantics", part) for part in parts if hasattr(part, "nearest_equivalent")]
 
 
 def collective_framework() -> str:
-    """Return the framework whose process groups run collective cases: the first that has them and is installed."""
+    """Return the framework with which to replay collectives: the first installed one that supports them."""
     installed = installed_frameworks("collectives")
     return installed[0] if installed else supported_frameworks("collectives")[0]
 
 
 def set_worker_variables(records: Sequence[Record]) -> None:
-    """Set the environment variables that the frameworks need in a process which is about to replay these cases."""
+    """Set the environment variables that the frameworks need in a process that will replay these cases' `records`."""
     for framework in supported_frameworks("workers"):
         os.environ.update(cast("WorkerSetup", load_part(framework, "workers")).variables(records))
 
@@ -260,14 +271,14 @@ def launching_framework() -> str | None:
 
 
 class LaunchInfo(NamedTuple):
-    """What a launcher, such as torchrun, tells a rank about its job."""
+    """What a launcher, such as torchrun, tells each process of a distributed job that it has started."""
 
     launcher_id: str = ""  # the same for the ranks that one launcher started on one machine
-    world_size: int = 0
+    world_size: int = 0  # the number of ranks in the job, or 0 if that is unknown
 
 
 def launch_of(run: str) -> LaunchInfo:
-    """Return what this process's launcher tells it, if the launcher's job is named `run`. Else return the defaults."""
+    """Return what a launcher has told this process, if its job has the name `run`. Otherwise return the defaults."""
     for framework in supported_frameworks("launcher"):
         part = launcher(framework)
         if part.job_name() == run:

@@ -1,7 +1,10 @@
-"""Seeing which lower precisions, such as TF32, a call uses for float32 in the GPU kernels that it launches.
+"""Finding out whether the GPU kernels that a call launches compute float32 in a lower precision, such as TF32.
 
-The adapter of a kernel language, such as Triton, reports them. A case keeps those of its recorded call among its notes,
-so that a more precise kernel does not fail for differing from the recorded results.
+Results that were recorded in a lower precision are less exact. So a case file lists those precisions among its
+free-form *notes*. Replay can then keep a more precise kernel from failing just because it differs from the recorded
+results.
+
+The precisions are reported by optrace's plugin for each *language* in which kernels are written, such as Triton.
 """
 
 from collections.abc import Iterator
@@ -29,6 +32,7 @@ def noting_launch_dtypes(dtypes: set[str]) -> Iterator[None]:
 
 
 def _imported_languages() -> list[LaunchPrecision]:
+    """Return the object that reports precisions for each language that the program has imported."""
     try:
         return adapters.launch_precisions()
     except (Unsupported, ImportError):  # A language that optrace cannot work with must not stop the recording.
@@ -36,13 +40,13 @@ def _imported_languages() -> list[LaunchPrecision]:
 
 
 def launch_dtypes_in(notes: dict[str, Any]) -> list[Any]:
-    """Return the precisions that a case's notes give for its recorded launches. A stranger's file may have any."""
+    """Return the precisions that a case's notes list. The items are not checked, and may be any JSON values."""
     dtypes = notes.get(_NOTE_KEY)
     return dtypes if isinstance(dtypes, list) else []
 
 
 class LaunchWatch:
-    """Collects the precisions of all launches until it is stopped. `notes` are those of the running call's case."""
+    """Collects the precisions of all kernel launches until `stop`. `notes` are those of the running call's case."""
 
     def __init__(self, notes: dict[str, Any]) -> None:
         self._notes = notes
@@ -51,7 +55,7 @@ class LaunchWatch:
         self._stack.enter_context(noting_launch_dtypes(self._dtypes))
 
     def stop(self) -> dict[str, Any] | None:
-        """Stop collecting. Return the notes with these precisions, or None if they have just these already."""
+        """Stop collecting. Return a copy of the notes that lists the precisions found, or None if nothing changes."""
         self._stack.close()
         dtypes = sorted(self._dtypes)
         if dtypes == launch_dtypes_in(self._notes):

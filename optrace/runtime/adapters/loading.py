@@ -1,8 +1,11 @@
 """Finding adapters by their entry points, and loading them if their framework is new enough.
 
-An adapter teaches optrace the tensors and ops of one framework. It may have optional parts, and each part has an entry
-point of its own. The oldest version of a framework that an adapter works with is the `>=` bound in the requirements of
-the adapter's package, such as `torch>=2.9`.
+An adapter is a plugin that teaches optrace the tensors and ops of one framework. It may have optional *parts*, each of
+which has an entry point of its own. For example, the entry point `torch` is the adapter itself, and `torch.hook` is the
+part that records all of PyTorch's ops.
+
+The oldest version of a framework that an adapter works with is the `>=` bound in the requirements of the adapter's
+package, such as `torch>=2.9`.
 """
 
 from __future__ import annotations
@@ -18,9 +21,10 @@ from optrace.model.errors import Unsupported
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-# What follows the framework in an entry point's name, as in `torch.hook`. The adapter itself has nothing there.
+# The name of a part, which follows the dot in its entry point's name. The empty string means the adapter itself.
 AdapterPart: TypeAlias = Literal["", "hook", "builtins", "kernels", "collectives", "launcher", "workers"]
 
+# These parts are loaded without a check of the framework's version, because that check would import the framework.
 _PARTS_THAT_IMPORT_NO_FRAMEWORK = ("builtins", "launcher", "workers")
 
 
@@ -47,7 +51,7 @@ def supported_frameworks(part: AdapterPart = "") -> tuple[str, ...]:
 def imported_frameworks(part: AdapterPart = "") -> list[str]:
     """Return those of `supported_frameworks(part)` that the program has imported.
 
-    One that is too old is left out, so that it does not stop the recording of another framework's calls.
+    A framework that is too old is left out, so that it does not stop the recording of another framework's calls.
     """
     return [
         framework
@@ -93,7 +97,7 @@ def check_version(framework: str) -> None:
 
 @cache
 def _why_too_old(framework: str) -> str | None:
-    """Return a message if the framework is too old. This imports the framework, if its adapter has a minimum."""
+    """Return a message if the framework is too old. This imports it, if its adapter needs a minimum version."""
     minimum = _minimum_version(framework)
     if minimum is None:
         return None

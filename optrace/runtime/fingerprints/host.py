@@ -1,6 +1,7 @@
-"""The operations on NumPy arrays with which a tensor's fingerprint, such as its norm and its hash, is summed up.
+"""The NumPy operations that are needed to compute a tensor's fingerprint on the CPU (the host).
 
-A large tensor is summed in *pieces*, one after another.
+A fingerprint is a few statistics of a tensor's values, such as their norm and a hash. The code that computes it works
+with any framework, and gets each framework's operations from an object like `HostMath`.
 """
 
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ from optrace.runtime.fingerprints.weights import GRID_WIDTH
 
 
 class HostMath:
-    """The few operations on arrays that frameworks spell differently, for NumPy. `ArrayMath` is their protocol."""
+    """NumPy's version of the few array operations that frameworks spell differently. Its protocol is `ArrayMath`."""
 
-    piece_size = 128 * GRID_WIDTH  # All the passes over such a piece stay in the processor's cache.
-    dtype_for_integer_sums = "float64"
+    # The most values to process at a time. So many fit in the processor's cache. The values are summed in rows of
+    # `GRID_WIDTH`, and a multiple of that needs no padding.
+    piece_size = 128 * GRID_WIDTH
+    dtype_for_integer_sums = "float64"  # integers are converted to this for their mean and norm
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(dtype, order="C", copy=False)
@@ -25,6 +28,7 @@ class HostMath:
         return floats.view(np.int32 if floats.itemsize == 4 else np.int64)
 
     def pad(self, vector: Array, before: int, after: int) -> Array:
+        """Return the vector with this many zeros before it and after it."""
         if not (before or after):
             return vector
         return np.concatenate([np.zeros(before, vector.dtype), vector, np.zeros(after, vector.dtype)])
@@ -41,12 +45,15 @@ class HostMath:
         return np.count_nonzero(flags)
 
     def join(self, arrays: Sequence[Any]) -> Array:
+        """Return the values of these vectors and scalars as one vector."""
         return np.concatenate(arrays, axis=None)
 
     def upload(self, array: Array) -> Array:
+        """Return the array unchanged. For a device, this method would copy it there."""
         return array
 
-    download = join  # The arrays are on the host already, so they need only be joined into one vector.
+    # For a device, `download` joins arrays and copies the result to the host. Here only the joining is needed.
+    download = join
 
 
 HOST_MATH = HostMath()

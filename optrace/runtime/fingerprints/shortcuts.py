@@ -1,9 +1,12 @@
-"""Quick ways to the fingerprint of a vector on the host, which give what the general method gives.
+"""Shortcuts: quick ways to compute the fingerprint of a vector on the CPU.
 
-A fingerprint is a few numbers that stand for a tensor's values: their extremes, mean and norm, a hash, and a few
-weighted sums that are called projections. Most results of a model that generates text are short, and each call of
-NumPy then costs more than its work. So a shortcut serves the vectors of one length, and makes as few calls as it can.
-It declines *unusual* values: NaN, +Inf, huge or tiny ones, and the very negative ones that fill an attention mask.
+A fingerprint is a few statistics of a tensor's values: their extremes, mean and norm, a hash, and some weighted sums
+that are called projections. The *general method*, in another module, can compute it for any tensor. But most results of
+a model that generates text are short, and each call of NumPy then costs more than its work. So a shortcut is prepared
+for one length of vector, and makes as few calls as it can. It gives the same result as the general method.
+
+A shortcut returns None for *unusual* values, which need the general method: NaN, +Inf, huge or tiny values, and the
+very negative values that fill an attention mask. A *block* is `BLOCK_SIZE` values, the most that are summed at once.
 """
 
 import math
@@ -17,7 +20,7 @@ import numpy as np
 from optrace.model.elements import Array
 from optrace.model.fingerprints import PROJECTION_COUNT, ValueFingerprint, pack_projections
 from optrace.runtime.fingerprints.unusual import are_usual_extremes, format_hash
-from optrace.runtime.fingerprints.vector_sums import BLOCK_SIZE, first_weights, hash_of_places, summer_for
+from optrace.runtime.fingerprints.vector_sums import BLOCK_SIZE, hash_of_places, summer_for, weights_of_first_rows
 
 _LARGEST_EXACT_INTEGER = 2**24  # in float32
 _FLOAT32 = np.dtype(np.float32)
@@ -36,7 +39,7 @@ _WITHOUT_WARNINGS = Context().run(_copy_context_without_warnings)
 
 
 class FingerprintShortcut(Protocol):
-    """Takes the fingerprints of vectors that have one length, and floats of up to 32 bits or else integers."""
+    """Computes the fingerprints of vectors of one length. Their values are integers, or floats of up to 32 bits."""
 
     def take(self, values: Array) -> ValueFingerprint | None:
         """Return the fingerprint of a contiguous vector, or None if its values need the general method."""
@@ -56,7 +59,7 @@ class _SingleValueShortcut:
     """The shortcut for one value, such as a loss or a flag. Python computes its fingerprint more quickly than NumPy."""
 
     def __init__(self, has_integers: bool) -> None:
-        projection_weights, hash_weights = first_weights()
+        projection_weights, hash_weights = weights_of_first_rows()
         self._has_integers = has_integers
         self._projection_weights: list[float] = projection_weights[0, :PROJECTION_COUNT].tolist()
         self._hash_weight = int(hash_weights[0])
@@ -71,12 +74,12 @@ class _SingleValueShortcut:
 
 
 class _ShortVectorShortcut:
-    """The shortcut for vectors that are short enough to be summed at once."""
+    """The shortcut for vectors that fit in one block."""
 
     def __init__(self, count: int, has_integers: bool) -> None:
         self._count = count
         self._has_integers = has_integers
-        self._sum = summer_for(count).sum
+        self._sum = summer_for(count).sum  # returns the projections, the plain sum and the hash
 
     def take(self, values: Array) -> ValueFingerprint | None:
         return _WITHOUT_WARNINGS.copy().run(self._take, values)
@@ -94,15 +97,18 @@ class _ShortVectorShortcut:
         return ValueFingerprint(low, high, total / self._count, norm, format_hash(total_hash), projections)
 
     def _take_with_minus_inf(self, floats: Array, high: float) -> ValueFingerprint | None:
-        """Return the fingerprint of usual values among which some are -Inf, as in a mask or in filtered logits."""
+        """Return the fingerprint of a vector that has -Inf, as an attention mask or filtered logits do.
+
+        Return None if its other values are unusual. All statistics but the hash leave the -Inf values out.
+        """
         (places,) = (floats == -math.inf).nonzero()
         finite = floats.copy()
-        finite[places] = high
+        finite[places] = high  # so that they cannot be the minimum
         low = finite.item(finite.argmin())
         if not are_usual_extremes(low, high):
             return None
-        finite[places] = 0
-        projections, total, finite_hash = self._sum(finite, False)
+        finite[places] = 0  # so that they add nothing to the sums
+        projections, total, finite_hash = self._sum(finite, False)  # False: the values are not integers
         places_hash = hash_of_places(places)
         return ValueFingerprint(
             min=low,
@@ -112,12 +118,12 @@ class _ShortVectorShortcut:
             hash=format_hash(finite_hash + _BITS_OF_MINUS_INF * places_hash),  # The hash is a weighted sum of bits.
             projections=projections,
             minus_inf=places.size,
-            gaps_hash=format_hash(places_hash),
+            gaps_hash=format_hash(places_hash),  # says where the values are that were left out
         )
 
 
 class _LongVectorShortcut:
-    """The shortcut for long vectors of floats. It makes all its passes over one block while that is in the cache."""
+    """The shortcut for long vectors of floats. It finishes each block while that block is in the CPU's cache."""
 
     def take(self, values: Array) -> ValueFingerprint | None:
         return _WITHOUT_WARNINGS.copy().run(self._take, values)

@@ -1,9 +1,13 @@
-"""The sums that a tensor's fingerprint is made of. They are written once, for the arrays of any framework and device.
+"""Computing the sums that a tensor's fingerprint is made of, for the arrays of any framework and device.
 
-A tensor is read in *pieces*, so that little memory is needed. Each piece is padded with zeros to whole rows of the
-*grid*, which has all the tensor's values in row-major order, and fixed random weights for its rows and columns. A
-projection is a weighted sum of the values. The hash is such a sum of their bits, in 64-bit integers that wrap around.
-An `ArrayMath` has the few operations that frameworks spell differently, and Python's operators do the rest.
+A fingerprint is a few statistics of a tensor's values. Among them are some *projections*, which are sums of the values
+with fixed random weights, and a *hash*, which is such a sum of the values' bits in 64-bit integers that wrap around.
+
+For the weights, the values are laid out in row-major order as a *grid* with `GRID_WIDTH` columns. A value's weight is
+the product of its row's weight and its column's weight. A tensor is read in *pieces*, so that little memory is needed.
+Each piece is padded with zeros to whole rows of the grid.
+
+An `ArrayMath` has the few array operations that frameworks spell differently. Python's operators do the rest.
 """
 
 import math
@@ -18,9 +22,9 @@ from optrace.runtime.fingerprints.weights import GRID_WIDTH, AxisWeights, column
 
 
 class WeightedSums(NamedTuple):
-    """The sums of some values. They are on the host."""
+    """The extremes and the sums of some values, as Python numbers."""
 
-    min: float  # NaN if any value is, and so is `max`
+    min: float  # `min` and `max` are both NaN if any value is NaN
     max: float
     total: float
     squares: float  # the sum of the squares
@@ -29,10 +33,13 @@ class WeightedSums(NamedTuple):
 
 
 class PieceReader:
-    """Reduces one tensor on the device that it lies on."""
+    """Computes the sums of one tensor, piece by piece, on the device that the tensor lies on."""
 
     def __init__(self, arrays: ArrayMath, tensor: Any, dtype: str) -> None:
-        """`tensor` has real values. `dtype` is "float32" or "float64" if they are floats, and else "int64"."""
+        """`tensor` must not be complex. `arrays` has the operations for its framework and device.
+
+        The values are converted to `dtype`, which is "float32" or "float64" for floats, and "int64" for all others.
+        """
         self.arrays = arrays
         self.dtype = dtype
         self.count = math.prod(tensor.shape)
@@ -46,18 +53,19 @@ class PieceReader:
             yield self.arrays.cast(part, self.dtype).reshape(-1)
 
     def sum(self, change: Callable[[Any], Any] | None = None, with_hash: bool = True) -> WeightedSums:
-        """Return the sums of the values, or of what `change` makes of each piece of them."""
+        """Return the sums of the values. If `change` is given, it is applied to each piece first."""
         float_parts = []
         hash_parts = []
         for piece, grid, rows in self._grids(change):
             float_parts.append(self._sum_floats(piece, grid, rows))
             if with_hash:
                 hash_parts.append(self._hash_grid(self._as_integers(grid), rows))
+        # The table has one row for each piece, with the numbers that `_sum_floats` returned.
         table = self.arrays.download(float_parts).reshape(len(float_parts), -1)
         lowest, *_ = table.min(0).tolist()
         _, highest, *_ = table.max(0).tolist()
         _, _, total, squares, *projections = table.sum(0, dtype=np.float64).tolist()
-        if math.isnan(squares):  # The minimum and the maximum of some devices pass over a NaN.
+        if math.isnan(squares):  # On some devices, `min` and `max` ignore a NaN.
             lowest = highest = math.nan
         return WeightedSums(lowest, highest, total, squares, projections, self._add_integers(hash_parts))
 
@@ -66,12 +74,12 @@ class PieceReader:
         return self._add_integers([self.arrays.count(test(piece)) for piece in self._pieces()])
 
     def hash_where(self, test: Callable[[Any], Any]) -> int:
-        """Return a hash of the places of the values that pass a test."""
+        """Return a hash of the positions of the values that pass a test."""
         grids = self._grids(lambda piece: self.arrays.cast(test(piece), "int64"))
         return self._add_integers([self._hash_grid(grid, rows) for _, grid, rows in grids])
 
     def _grids(self, change: Callable[[Any], Any] | None) -> Iterator[tuple[Any, Any, AxisWeights]]:
-        """Yield each changed piece, the same values as rows of the grid, and the weights of those rows."""
+        """Yield each piece after `change`, the same values as rows of the grid, and the weights of those rows."""
         start = 0
         for unchanged in self._pieces():
             piece = unchanged if change is None else change(unchanged)
@@ -93,6 +101,7 @@ class PieceReader:
         return self.arrays.dot(self.arrays.dot(integers, self._columns.hash), rows.hash)
 
     def _add_integers(self, parts: list[Any]) -> int:
+        """Return the total of these integers, which lie on the device."""
         return sum(self.arrays.download(parts).tolist()) if parts else 0
 
     def _as_integers(self, values: Any) -> Any:
@@ -100,7 +109,8 @@ class PieceReader:
         if self.dtype == "int64":
             return values
         bits = self.arrays.cast(self.arrays.bits_of(values), "int64")
-        # Two changes in the top bit would cancel in a sum that wraps around. So a float64's sign also goes lower down.
+        # A float64's sign is its top bit, and two changes in that bit would cancel in a sum that wraps around. So the
+        # high half of the bits is also added to the low half.
         return bits + (bits >> 32) if self.dtype == "float64" else bits
 
 

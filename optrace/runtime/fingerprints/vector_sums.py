@@ -1,8 +1,11 @@
-"""The weighted sums of a short float32 vector on the host, from which its fingerprint is made.
+"""Quickly computing the weighted sums of a short float32 vector on the CPU, for its fingerprint.
 
-The sums are a few *projections*, which have fixed random weights, and a hash, which is such a sum of the values' bits.
-For their weights, the values are laid out as a *grid*, and each one's weight is the product of its row's and its
-column's. A *block* is a group of the grid's rows whose hash weights are small multiples of one factor.
+A fingerprint is a few statistics of a tensor's values. Among them are some *projections*, which are sums of the values
+with fixed random weights, and a *hash*, which is such a sum of the values' bits.
+
+For the weights, the values are laid out as a *grid* with `GRID_WIDTH` columns. A value's weight is the product of its
+row's weight and its column's weight. A *block* is a group of `BLOCK_ROWS` rows. In the hash, a row's weight is a small
+*multiplier* of its own, times a large *factor* that its whole block shares.
 """
 
 from functools import cache, lru_cache
@@ -20,7 +23,7 @@ from optrace.runtime.fingerprints.weights import (
     row_weights,
 )
 
-BLOCK_SIZE = BLOCK_ROWS * GRID_WIDTH
+BLOCK_SIZE = BLOCK_ROWS * GRID_WIDTH  # the number of values in a block
 _ROWS_OF_TINY_VECTOR = 4
 _LAYER_WIDTH_UNIT = 128  # The widths of a model's layers are usually multiples of this.
 _PROJECTION_BYTES = 4 * PROJECTION_COUNT
@@ -28,13 +31,14 @@ _FLOAT32, _FLOAT64, _INT32, _INT64 = map(np.dtype, (np.float32, np.float64, np.i
 
 
 class TinySummer:
-    """Sums the vectors of one length that fill only a few rows of the grid. It keeps a weight for each value."""
+    """Sums vectors of `count` values, which fill only a few rows of the grid. It stores a weight for each value."""
 
     def __init__(self, count: int) -> None:
-        projection_weights, hash_weights = first_weights()
+        projection_weights, hash_weights = weights_of_first_rows()
         self._hash_weights = hash_weights[:count]
         self._projection_weights = projection_weights[:count]
-        if count % _LAYER_WIDTH_UNIT == 0:  # This order is quicker, but needs a copy, so only a few lengths get it.
+        # Column-major weights are quicker to use, but need a copy for each length. So only common lengths get them.
+        if count % _LAYER_WIDTH_UNIT == 0:
             self._projection_weights = np.asfortranarray(self._projection_weights)
 
     def sum(self, floats: Array, are_integers: bool) -> tuple[bytes, float, int]:
@@ -45,7 +49,10 @@ class TinySummer:
 
 
 class BlockSummer:
-    """Sums the first `count` values of one block. It adds up the rows first, which reads far fewer weights."""
+    """Sums vectors of `count` values, which lie at the start of the block with this number.
+
+    It adds up the weighted rows first, and applies the columns' weights only to that sum. So it reads few weights.
+    """
 
     def __init__(self, count: int, block_number: int) -> None:
         self._padding_bytes = -count % GRID_WIDTH * _FLOAT32.itemsize
@@ -79,14 +86,18 @@ def summer_for(count: int, block_number: int = 0) -> TinySummer | BlockSummer:
 
 
 def hash_of_places(places: Array) -> int:
-    """Return the sum of the hash weights of these places in the first block."""
+    """Return the sum of the hash weights of the values with these indices, which must lie in the first block."""
     rows, columns = np.divmod(places, GRID_WIDTH)
     return int(row_weights(0, BLOCK_ROWS).hash[rows].dot(column_weights().hash[columns]))
 
 
 @cache
-def first_weights() -> tuple[Array, Array]:
-    """For each place in the first few rows, return its weights in the projections and the sum, and in the hash."""
+def weights_of_first_rows() -> tuple[Array, Array]:
+    """Return two arrays with the weights of each value in the first few rows of the grid.
+
+    The first array has a row for each value: its weight in each projection, and then a 1 for the plain sum. The second
+    array has each value's weight in the hash.
+    """
     rows = row_weights(0, _ROWS_OF_TINY_VECTOR)
     columns = column_weights()
     projections = np.kron(rows.projection, columns.projection)

@@ -1,10 +1,15 @@
-"""The fixed random weights of a tensor's fingerprint, whose projections and hash are all weighted sums of the values.
+"""The fixed random weights that are used in a tensor's fingerprint.
 
-The values are laid out, in row-major order, as a *grid*. A value's weight is the product of its row's weight and its
-column's. So one pass is enough for all the projections: the rows are added up first, and then only that one row is
-projected. A *block* is a group of `BLOCK_ROWS` rows.
+A fingerprint is a few statistics of a tensor's values. Among them are some *projections*, which are weighted sums of
+the values, and a *hash*, which is a weighted sum of the values' bits.
 
-The weights are part of the log's format. They come from a counter, and from no library's random generator.
+The values are laid out, in row-major order, as a *grid* with `GRID_WIDTH` columns. A value's weight is the product of
+its row's weight and its column's weight. All projections have the same row weights, so one pass over the values is
+enough: it adds up the weighted rows, and each projection then applies its own column weights to that sum. A *block* is
+a group of `BLOCK_ROWS` rows.
+
+Logs from different machines and versions must be comparable, so the weights must never change. That is why they do not
+come from a library's random generator. Each is computed from an integer of its own, its *counter*.
 """
 
 from functools import cache, lru_cache
@@ -15,20 +20,22 @@ import numpy as np
 from optrace.model.elements import Array
 from optrace.model.fingerprints import PROJECTION_COUNT
 
-GRID_WIDTH = 1021  # a prime, so that a column of a real tensor is spread over all the columns of the grid
+GRID_WIDTH = 1021  # a prime, so that each column of a tensor is spread over all the columns of the grid
 
 BLOCK_ROWS = 64
+# The columns, the rows and the blocks each have their own range of counters. The columns' range starts at 0.
+_FIRST_ROW_COUNTER = 1 << 32
 _FIRST_BLOCK_COUNTER = 2 << 32
-_FIRST_ROW_COUNTER = 1 << 32  # The lower counters belong to the columns.
-_SMALLEST_WEIGHT = 0.79  # Weights lie between this and 1.2, so that their mean square is 1.
+# The sizes of the projections' weights lie between 0.79 and 1.2, so that their mean square is 1.
+_SMALLEST_WEIGHT = 0.79
 _WEIGHT_RANGE = 0.406
 
 
 class AxisWeights(NamedTuple):
     """The weights of some rows of the grid, or of its columns."""
 
-    projection: Array  # float32, so that they are exact in float64 too
-    hash: Array  # odd int64
+    projection: Array  # the weights in the projections; float32, so that float32 and float64 sums use equal ones
+    hash: Array  # the weights in the hash; odd int64 numbers
     ones: Array  # the weights of the plain sum
 
 
@@ -48,9 +55,10 @@ def row_weights(first_row: int, count: int) -> AxisWeights:
 
 
 def row_hash_multipliers(first_row: int, count: int) -> Array:
-    """Return an odd number below 2**16 for each row. No two rows of one block get the same.
+    """Return the first part of each row's hash weight: an odd number below 2**16, which is unique within its block.
 
-    A block's sum of 32-bit integers times these fits into 53 bits, so a host can compute it exactly in float64.
+    The numbers are small so that a block's weighted sum of 32-bit integers fits into 53 bits. A CPU can then compute
+    that sum exactly in float64.
     """
     nine_random_bits = (_random_bits(_FIRST_ROW_COUNTER + first_row, count) >> np.uint64(55)).view(np.int64)
     place_in_block = np.arange(first_row, first_row + count) % BLOCK_ROWS
@@ -59,7 +67,7 @@ def row_hash_multipliers(first_row: int, count: int) -> Array:
 
 
 def block_hash_factors(first_row: int, count: int) -> Array:
-    """Return, for each row, the odd 64-bit factor that its hash weight shares with those of its whole block."""
+    """Return the second part of each row's hash weight: an odd 64-bit number that all rows of a block share."""
     first_block, rows_before = divmod(first_row, BLOCK_ROWS)
     factors = _to_hash_weights(_random_bits(_FIRST_BLOCK_COUNTER + first_block, count // BLOCK_ROWS + 2))
     return factors.repeat(BLOCK_ROWS)[rows_before : rows_before + count]
@@ -75,7 +83,7 @@ def _random_bits(first_counter: int, count: int) -> Array:
 
 
 def _to_projection_weights(bits: Array) -> Array:
-    """Return weights of random sign. Their sizes vary a little, so that no two values can change places unseen."""
+    """Return weights of random sign. Their sizes vary a little, so that swapping any two values changes the sum."""
     fractions = (bits >> np.uint64(40)) / 2.0**24
     signs = np.where(bits & np.uint64(2), -1, 1)
     weights: Array = (signs * (_SMALLEST_WEIGHT + _WEIGHT_RANGE * fractions)).astype(np.float32)

@@ -1,1 +1,1 @@
-"""Objects that a case has by their attributes: which ones are recorded so, and what they become at replay."""
+"""Arguments that are recorded by their attributes: which objects qualify, and how they are rebuilt at replay."""

@@ -1,7 +1,7 @@
 """Which objects are recorded by their attributes.
 
-A *plain* object is nothing more than its attributes, as a KV cache or a model's configuration is. A file, a lock or a
-logger is more than that.
+An object is *plain*, and so is its class, if it can be rebuilt from its attributes alone. A KV cache or a model's
+configuration is plain. A file, a lock or a logger is not, because it has state elsewhere.
 """
 
 import sys
@@ -9,11 +9,11 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-# The standard library's classes that keep a class plain come from these modules.
+# A plain class may have base classes from these modules of the standard library, but from none of its other modules.
 _MODULES_OF_PLAIN_BASES = {"builtins", "abc", "typing", "collections", "collections.abc", "argparse"}
 # An object that holds more values than this, such as a tokenizer or a trainer, is not part of a computation.
 _MOST_VALUES = 20_000
-_CHECK_INTERVAL = 256  # An object may grow, so its class's size is checked again after this many instances.
+_CHECK_INTERVAL = 256  # Objects may grow, so the size is checked again after this many uses of a class.
 
 
 def is_plain_class(cls: type) -> bool:
@@ -26,7 +26,7 @@ def is_plain_class(cls: type) -> bool:
 
 
 def may_have_plain_classes(module_name: str) -> bool:
-    """Return False for optrace's modules and most of the standard library's, whose objects are never recorded."""
+    """Return whether a module's classes can be plain. optrace's cannot, nor can most of the standard library's."""
     package = module_name.partition(".")[0]
     return module_name in _MODULES_OF_PLAIN_BASES or not (package == "optrace" or package in sys.stdlib_module_names)
 
@@ -60,9 +60,9 @@ class SizeCheck:
 
 
 def _has_few_values(instance: Any) -> bool:
-    """Return whether the object and all that it contains are within the limit. A shared value counts each time."""
+    """Return whether the object holds at most `_MOST_VALUES` values, at any depth. A shared value counts each time."""
     room = _MOST_VALUES
-    pending: list[tuple[Any, tuple[int, ...]]] = [(instance, ())]  # each value, and the ids of those around it
+    pending: list[tuple[Any, tuple[int, ...]]] = [(instance, ())]  # each value, with its containers' ids
     while pending and room >= 0:
         value, enclosing_ids = pending.pop()
         if id(value) not in enclosing_ids:

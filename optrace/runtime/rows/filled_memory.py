@@ -1,4 +1,4 @@
-"""Host memory that repeats one pattern of bytes, and that costs almost nothing until it is written.
+"""CPU memory that is filled with a repeated pattern of bytes, and that uses almost no RAM until it is written.
 
 One small file of the pattern, a *tile*, is mapped again and again. The mappings are private, so a page is copied when
 it is first written. A KV cache of many gigabytes can thus be full of NaN, and take only the memory of its written rows.
@@ -17,14 +17,16 @@ from optrace.model.elements import Array
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
 _MAP_FIXED = 0x10  # on Linux and on macOS; Python does not name it
 
-_SMALLEST_TILE = 1 << 18
+_SMALLEST_TILE = 1 << 18  # bytes
 _MOST_TILES = 2048  # Linux allows a process about 65,000 mappings.
-_LONGEST_RANGE = 8 << 20
+_LONGEST_RANGE = 8 << 20  # bytes; the most that `split_range` yields at once
 
-# Linux has a 64-bit entry for each page of a process. These are the bits that say where the page is.
+# This Linux file has a 64-bit entry for each page of the process. Three of its bits say whether the page is in RAM, is
+# in swap, or still belongs to a mapped file.
 _PAGE_TABLE = "/proc/self/pagemap"
 _IN_MEMORY, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
+# This is C's `mmap`, which can map a file at a chosen address. Python's `mmap` cannot.
 _map_at = ctypes.CDLL(None, use_errno=True).mmap
 _map_at.restype = ctypes.c_void_p
 _map_at.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
@@ -53,7 +55,8 @@ def filled_memory(size: int, pattern: bytes) -> Array:
 def ranges_maybe_written(memory: Array) -> Iterator[slice]:
     """Yield short ranges that cover all that was written to memory from `filled_memory`, in ascending order.
 
-    Linux tells which pages were copied. On other systems, the ranges cover all the memory.
+    On Linux, the ranges cover only the pages that were copied because of a write. On other systems, the ranges cover
+    all the memory.
     """
     page_count = 1 + (memory.size - 1) // mmap.PAGESIZE
     try:
@@ -64,6 +67,7 @@ def ranges_maybe_written(memory: Array) -> Iterator[slice]:
         yield from split_range(0, memory.size)
         return
     is_copied = (entries & (_IN_MEMORY | _SWAPPED) != 0) & (entries & _OF_A_FILE == 0)
+    # These are the byte offsets at which each run of copied pages starts and stops.
     edges = np.flatnonzero(np.diff(is_copied, prepend=False, append=False)) * mmap.PAGESIZE
     for start, stop in edges.reshape(-1, 2).tolist():
         yield from split_range(start, min(stop, memory.size))

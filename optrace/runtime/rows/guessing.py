@@ -1,8 +1,10 @@
-"""Choosing the rows that a call touches, for a case that does not say which they are.
+"""Guessing which rows of a large tensor a call touches, for a case that does not say which they are.
 
-A *pool* is a tensor that was recorded with `Arg(rows=...)`, such as a paged KV cache. A call touches only some rows of
-its first dimension, and only those get values. A `Record` is the content of a case, and a `Tensor` describes a tensor
-in it.
+A *pool* is a tensor of which a call touches only some rows of the first dimension, as the user has declared with
+`Arg(rows=...)`. An example is a paged KV cache, in which each row is a page with several slots. At replay, only the
+touched rows get values. A case that was recorded without values does not have their indices.
+
+A `Record` is the content of a case file, and a `Tensor` is the description of a tensor in it.
 """
 
 from collections.abc import Callable
@@ -25,9 +27,10 @@ def lacks_row_indices(record: Record) -> bool:
 
 
 def guess_rows(record: Record, read_input: Callable[[str], Array]) -> Record:
-    """Return the record with rows for each pool that lacks them. `read_input` returns an input's values by name.
+    """Return the record with row indices for each pool that lacks them. `read_input` returns an input's values.
 
-    The guess is each row that one of the call's integers could mean, as the index of a page or of a slot in a page.
+    The guess includes every row that one of the call's integers could refer to, either as the index of a page or as the
+    index of a slot.
     """
     integers = _integers_of_call(record, read_input)
     tensors = dict(record.tensors)
@@ -38,12 +41,15 @@ def guess_rows(record: Record, read_input: Callable[[str], Array]) -> Record:
 
 
 def possible_page_sizes(pool: Tensor) -> list[int]:
-    """Return the numbers by which an integer may have to be divided to give a row: 1, and each size of a row."""
+    """Return the numbers by which an integer may have to be divided to give the index of a row.
+
+    They are 1, for an integer that is a page's index, and the size of each other axis, for one that is a slot's index.
+    """
     return list(dict.fromkeys(size for size in (1, *pool.shape[1:]) if size))
 
 
 def is_index_tensor(tensor: Tensor) -> bool:
-    """Return whether an input could have indices into a pool: it has integers that the call reads, and is no pool."""
+    """Return whether an input could hold indices into a pool: the call reads its integers, and it is not a pool."""
     is_read = tensor.role not in ("out", "scratch")
     return DTYPES[tensor.dtype].kind in ("int", "uint") and is_read and tensor.rows is None
 
@@ -59,6 +65,7 @@ def _guess_for(pool: Tensor, integers: Array) -> Rows | None:
 def _integers_of_call(record: Record, read_input: Callable[[str], Array]) -> Array:
     """Return the distinct values of the integer tensors, and of the integers among the other arguments."""
     arguments = [argument for _, argument in record.named_arguments]
-    plain = [leaf for _, leaf in leaf_nodes(arguments) if type(leaf) is int and abs(leaf) < 2**63]
+    plain_integers = [leaf for _, leaf in leaf_nodes(arguments) if type(leaf) is int and abs(leaf) < 2**63]
     arrays = [np.unique(read_input(name)) for name, tensor in record.tensors.items() if is_index_tensor(tensor)]
-    return np.unique(np.concatenate([np.array(plain, np.int64), *(array.astype(np.int64) for array in arrays)]))
+    parts = [np.array(plain_integers, np.int64), *(array.astype(np.int64) for array in arrays)]
+    return np.unique(np.concatenate(parts))

@@ -1,6 +1,7 @@
 """Turning what a user gives as `Arg(rows=...)` into the indices of the rows that a call touches.
 
-A row is one index of the tensor's first dimension.
+With that hint, the user names the only rows of a tensor that need recording, such as some pages of a KV cache. A row is
+one index of the tensor's first dimension, and an *entry* is one of the integers that the user gave.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,9 +18,11 @@ from optrace.runtime import adapters
 def to_row_indices(given: Any, row_count: int) -> tuple[int, ...]:
     """Return the distinct rows, in ascending order, that `given` names in a tensor with `row_count` rows.
 
-    Tables are padded with entries that are negative or too large. Correct code may read a row for such an entry and
-    then ignore it, so the rows that it could read are named too: the one that Python's negative index means, and the
-    first or the last, to which the entry would be clamped. Raises `Unsupported` if a tensor of indices cannot be read.
+    A page table is often padded with entries that are negative or too large. Correct code may read a row for such an
+    entry and then ignore it. So the result also has each row that such code could read: the row that a negative index
+    means in Python, and the first or last row, to which the entry would be clamped.
+
+    Raises `Unsupported` if a tensor of indices cannot be read.
     """
     if row_count == 0:
         return ()
@@ -31,7 +34,7 @@ def to_row_indices(given: Any, row_count: int) -> tuple[int, ...]:
 
 def _entries_in(given: Any, row_count: int) -> Iterator[Array]:
     """Yield all the indices in a tensor, an integer, a slice, or nested collections of these, as flat int64 arrays."""
-    if adapter := adapters.adapter_of(type(given)):
+    if adapter := adapters.adapter_of(type(given)):  # It is a tensor of some framework.
         yield _entries_of_array(adapter.read(given))
     elif isinstance(given, Integral):
         yield np.array([given], np.int64)
@@ -57,7 +60,7 @@ def _entries_of_array(array: Array) -> Array:
 
 
 def some_other_rows(indices: tuple[int, ...], row_count: int) -> list[int]:
-    """Return the first and the last row that are not among `indices`. Return none if there are no other rows."""
+    """Return the first and the last row that are not among `indices`. The list is empty if there is no such row."""
     named = set(indices)
     if len(named) == row_count:
         return []

@@ -1,6 +1,10 @@
-"""Reading and writing some rows of a live tensor, which is a framework's own object, without touching its other rows.
+"""Reading and writing some rows of a tensor, without touching its other rows.
 
-A row is one index of the tensor's first dimension. A `Tensor` is the description of a live tensor.
+A row is one index of the tensor's first dimension. A *live* tensor is a framework's own object, and a `Tensor` is its
+description. The description has `rows` if the user has declared that a call touches only some rows, as with the pages
+of a KV cache. Its `touched_rows` then has their indices, or None if they are not known.
+
+An adapter is optrace's plugin for one framework. Some adapters have their own `read_rows` and `write_rows`.
 """
 
 from collections.abc import Sequence
@@ -17,9 +21,9 @@ from optrace.runtime import adapters
 
 
 def read_elements(live: Any, tensor: Tensor) -> Array:
-    """Return a host copy of the tensor's touched rows, or else all its elements, perhaps as a view.
+    """Return the tensor's touched rows as a NumPy array, or all its elements if its description has no `rows`.
 
-    Raises `Unsupported` if they cannot be read.
+    The result may be a view of the tensor. Raises `Unsupported` if the elements cannot be read.
     """
     if tensor.rows is None:
         return adapters.load(tensor.framework).read(live)
@@ -29,7 +33,7 @@ def read_elements(live: Any, tensor: Tensor) -> Array:
 
 
 def read_rows(live: Any, indices: Sequence[int]) -> Array:
-    """Return a host copy of these rows. Raises `Unsupported` if they cannot be read."""
+    """Return a copy of these rows as a NumPy array. Raises `Unsupported` if they cannot be read."""
     tensor = adapters.describe(live)
     if not indices or not tensor.count:
         return np.empty((len(indices), *tensor.shape[1:]), numpy_dtype(tensor.dtype))

@@ -1,1 +1,1 @@
-"""The observer behind `--stats`, which logs a fingerprint of each result: a few numbers that stand for its values."""
+"""The option `--stats`, which logs a fingerprint of each result: a few statistics, such as its norm and its hash."""

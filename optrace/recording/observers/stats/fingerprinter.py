@@ -1,10 +1,15 @@
-"""The observer behind `--stats`, which takes the fingerprints of each call's results for the log.
+"""Computing the fingerprints that the option `--stats` logs for each call.
 
-A fingerprint is a few numbers that stand for a tensor's values. A signature describes a call's inputs, or its outputs,
-without their values. Reading every input would mean reading a model's weights on each call, so only these are read:
-- Small ones, before each call of a user's op, because code that is not recorded may have made them.
-- Small ones, before the first call of each signature of a framework's own op. That shows other data or weights.
-- Those of a call whose result has a NaN or an Inf, to tell whether the call made it.
+A fingerprint is a few statistics of a tensor's values, such as their norm and a hash. A signature describes a call
+without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other arguments. A *slot* is the
+name, position and description of one tensor in the calls of a signature.
+
+Every result is read. Reading every input would mean reading a model's weights on each call, so only these inputs are
+read:
+- The small inputs of each call of a decorated op, because code that is not recorded may have made them.
+- The small inputs of a framework's built-in op, but only on the first call with each signature. That shows whether two
+  runs started from different data or weights.
+- The inputs of a call whose result has a NaN or an Inf, to tell whether the call made it or only passed it on.
 """
 
 from collections import deque
@@ -33,57 +38,66 @@ from optrace.store.case_file import encode_json
 
 _Inputs: TypeAlias = dict[str, ValueFingerprint]  # by the tensors' names
 _Outputs: TypeAlias = dict[str, ValueFingerprint | None]  # None for a tensor that cannot be read
-CallState: TypeAlias = tuple[_Inputs, CallRows | None]  # what has been read before a call
+# What was read before a call: the fingerprints of some inputs, and which rows of its inputs the call touches. The rows
+# are None unless the user has named them with `Arg(rows=...)`, as for the pages of a KV cache.
+CallState: TypeAlias = tuple[_Inputs, CallRows | None]
 # The name of each result, and the function that takes its fingerprint or else raises `Unsupported`.
 ResultReaders: TypeAlias = list[tuple[str, Callable[[Any], ValueFingerprint]]]
 
 _CACHED_SIGNATURES = 4096
 _NUMBER_TYPES = (int, float, complex, np.number, np.bool_)
-_MOST_RESULT_NESTING = 4
+_MOST_RESULT_NESTING = 4  # how many levels of containers in a result are searched for numbers
 
+# The addresses of the latest results that have -Inf but no NaN or +Inf, as an attention mask does.
 _recent_mask_addresses: deque[int] = deque(maxlen=4)
 _reader_for = lru_cache(_CACHED_SIGNATURES)(FingerprintReader)
 
 
 class _OutputReader:
-    """Reads the outputs of any call that is like this one, which has returned."""
+    """Reads the outputs of all calls with one signature and one form of result. It is made from one such call."""
 
     def __init__(self, call: RunningCall, signature: Signature, outputs: OutputSignature) -> None:
         self._signature = signature
         results = slots.new_results(call, signature, outputs)
         self._results = [(slot.name, slot.index_in_call, _reader_for(slot.description).read) for slot in results]
-        self._written = slots.written_inputs(call, signature)
+        self._written_inputs = slots.written_inputs(call, signature)
         self._reads_every_result = len(results) == len(outputs.tensors)
-        # A result that is not known to have only tensors may have numbers too.
+        # One of these two fields is set if the result is known to have only tensors. Otherwise it may have numbers too.
         self._may_return_numbers = outputs.key_of_lone_new_tensor is None and outputs.keys_of_new_tensor_tuple is None
-        # What a layer writes in place shows in the inputs of the next layer.
+        # A decorated op may write to an input without declaring it, so its small inputs are compared after the call.
+        # That is not needed for a `LayerOp`, a whole layer of a model: such a write shows in the next layer's inputs.
         may_write_any_input = not (signature.op.is_frameworks_own or isinstance(signature.op, LayerOp))
         small_inputs = slots.small_inputs(signature) if may_write_any_input else []
-        self._maybe_written = [slot for slot in small_inputs if not slot.description.role and slot not in self._written]
+        # An input has a `role` if the user or the op has declared whether the op writes it.
+        undeclared_inputs = [slot for slot in small_inputs if not slot.description.role]
+        self._maybe_written_inputs = [slot for slot in undeclared_inputs if slot not in self._written_inputs]
 
     def result_readers(self) -> ResultReaders | None:
-        """Return how to read the calls' results, if those are new tensors and nothing else need be read."""
-        if not self._results or self._written or self._maybe_written or self._may_return_numbers:
+        """Return a reader for each result. Return None unless all results are new tensors, and nothing else is read."""
+        if not self._results or self._written_inputs or self._maybe_written_inputs or self._may_return_numbers:
             return None
         return [(name, read) for name, _, read in self._results] if self._reads_every_result else None
 
     def read(self, call: RunningCall, inputs: _Inputs) -> _Outputs:
-        """Return the fingerprints of all that the call has produced. If one is not finite, add to `inputs`."""
+        """Return the fingerprints of the call's results, and of the inputs that it has written.
+
+        If one of them has a NaN or an Inf, the fingerprints of more inputs are added to `inputs`.
+        """
         outputs: _Outputs = {}
         for name, index, read in self._results:  # This is all that most calls need.
             try:
                 outputs[name] = read(call.tensors[index])
             except Unsupported:
                 outputs[name] = None
-        for slot in self._written:
+        for slot in self._written_inputs:
             outputs[slot.name] = _read_slot(slot, call)
         if self._may_return_numbers:
             outputs.update(_read_numbers(call.result, "result", _MOST_RESULT_NESTING))
-        if self._maybe_written:
-            after = _read_slots(self._maybe_written, call)
+        if self._maybe_written_inputs:
+            after = _read_slots(self._maybe_written_inputs, call)
             outputs.update({name: after[name] for name in after if after[name] != inputs.get(name)})
         for output in outputs.values():
-            # `gaps_hash` is empty unless there is a NaN, an Inf or a mask, and is quicker to test than the counts.
+            # `gaps_hash` is never empty if there is a NaN or an Inf, and it is quicker to test than the two counts.
             if output is not None and output.gaps_hash and (output.nan or output.inf):
                 self._add_float_inputs(call, inputs, outputs)
                 break
@@ -92,9 +106,9 @@ class _OutputReader:
     def _add_float_inputs(self, call: RunningCall, inputs: _Inputs, outputs: _Outputs) -> None:
         """Add the fingerprints of the float inputs that the call has left unchanged, up to the first that has a NaN.
 
-        The small ones come first, so that a NaN which is only passed on seldom costs a reading of the weights.
+        The small inputs are read first. So if the call only passes a NaN on, the large weights are seldom read.
         """
-        if _passes_on_a_mask(call, outputs) or any(fingerprint.nan for fingerprint in inputs.values()):
+        if _passes_on_attention_mask(call, outputs) or any(fingerprint.nan for fingerprint in inputs.values()):
             return
         for slot in slots.float_inputs(self._signature):
             fingerprint = None if slot.name in inputs or slot.name in outputs else _read_slot(slot, call)
@@ -105,32 +119,35 @@ class _OutputReader:
 
 
 class Fingerprinter:
-    """A `CallObserver` that sets each call's `stats`, which the observers after it write to the log."""
+    """An observer that puts each call's fingerprints into `call.stats`, from where later observers log them.
+
+    For each call, optrace calls `begin`, and then either `end` or `abandon` with what `begin` returned.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self._records_all_ops = not settings.ops
+        self._records_all_ops = not settings.ops  # `ops` is the user's list of ops to record, and empty means all
         self._inputs_to_read: SignatureCache[Signature, list[TensorSlot]] = SignatureCache(_CACHED_SIGNATURES)
         self._output_readers: SignatureCache[OutputSignature, _OutputReader] = SignatureCache(_CACHED_SIGNATURES)
 
     def begin(self, call: RunningCall) -> CallState:
-        """Return the fingerprints of the inputs that are read before the call, and any rows that the call names."""
+        """Return the fingerprints of the inputs that are read before the call, and the rows that the call touches."""
         signature = call.signature
         rows = call.find_rows() if signature.has_row_hints else None
-        to_read = self._inputs_to_read.get(signature) if rows is None else slots.small_inputs(rows.signature)
-        if to_read is None:
-            to_read = slots.small_inputs(signature)
+        input_slots = self._inputs_to_read.get(signature) if rows is None else slots.small_inputs(rows.signature)
+        if input_slots is None:
+            input_slots = slots.small_inputs(signature)
             is_read_once = self._records_all_ops and signature.op.is_frameworks_own
-            self._inputs_to_read.put(signature, [] if is_read_once else to_read)
-        if not to_read:
+            self._inputs_to_read.put(signature, [] if is_read_once else input_slots)
+        if not input_slots:
             return {}, rows
-        with suppress(RuntimeError):  # If an earlier call has faulted the device, the program's own call will say so.
+        with suppress(RuntimeError):  # If the device reports an earlier error, the program will get it from the op.
             call.wait_for_input_copies()
-        return _read_slots(to_read, call), rows
+        return _read_slots(input_slots, call), rows
 
     def end(self, call: RunningCall, state: CallState) -> None:
         inputs, rows = state
-        if call.raised is None and call.outputs.one_index_per_device:
-            call.wait_for_outputs()  # If the device reports a fault, this sets `call.raised`.
+        if call.raised is None and call.outputs.one_index_per_device:  # Some tensor is not on the CPU.
+            call.wait_for_outputs()  # If the device reports an error, this sets `call.raised`.
         outputs: _Outputs = {}
         if call.raised is None:
             reader = self._output_readers.get(call.outputs) or self._make_output_reader(call, rows)
@@ -141,11 +158,11 @@ class Fingerprinter:
         """Do nothing, since this observer has written nothing."""
 
     def reads_no_inputs(self, signature: Signature) -> bool:
-        """Return whether `begin` would do nothing for the later calls of a signature that it has seen."""
+        """Return whether `begin` has seen this signature, and reads no inputs for its later calls."""
         return self._inputs_to_read.get(signature) == []
 
     def result_readers_of(self, outputs: OutputSignature) -> ResultReaders | None:
-        """Return how to read these outputs, if they have been seen, and are new tensors with no device to wait for."""
+        """Return a reader for each of these outputs, or None unless they are known to be new tensors on the CPU."""
         reader = self._output_readers.get(outputs)
         return None if reader is None or outputs.one_index_per_device else reader.result_readers()
 
@@ -155,10 +172,11 @@ class Fingerprinter:
         return self._output_readers.put(call.outputs, _OutputReader(call, call.signature, call.outputs))
 
 
-def _passes_on_a_mask(call: RunningCall, outputs: _Outputs) -> bool:
-    """Return whether the outputs have only -Inf, as a mask has, and an input is a recent result of that kind.
+def _passes_on_attention_mask(call: RunningCall, outputs: _Outputs) -> bool:
+    """Return whether the outputs have -Inf but no NaN or +Inf, and an input is a recent result of the same kind.
 
-    A reader of the log finds that input by its address. Masks are common, so reading them again would be costly.
+    The inputs then need not be read: whoever reads the log can find that earlier result by its address. Attention masks
+    are common, so reading them again would be costly.
     """
     if any(output is not None and (output.nan or output.plus_inf) for output in outputs.values()):
         return False
@@ -169,7 +187,10 @@ def _passes_on_a_mask(call: RunningCall, outputs: _Outputs) -> bool:
 
 
 def _read_slot(slot: TensorSlot, call: RunningCall) -> ValueFingerprint | None:
-    """Return the fingerprint of an input as it is now, or None if it cannot be read. The call may have resized it."""
+    """Return the fingerprint of an input as it is now, or None if it cannot be read.
+
+    The tensor is described again, because the call may have resized it.
+    """
     live_tensor = call.tensors[slot.index_in_call]
     description = adapters.describe(live_tensor) if slot.description.rows is None else slot.description
     try:
@@ -178,9 +199,9 @@ def _read_slot(slot: TensorSlot, call: RunningCall) -> ValueFingerprint | None:
         return None
 
 
-def _read_slots(to_read: Iterable[TensorSlot], call: RunningCall) -> _Inputs:
+def _read_slots(input_slots: Iterable[TensorSlot], call: RunningCall) -> _Inputs:
     """Return the fingerprints of those of the inputs that can be read."""
-    fingerprints = {slot.name: _read_slot(slot, call) for slot in to_read}
+    fingerprints = {slot.name: _read_slot(slot, call) for slot in input_slots}
     return {name: fingerprint for name, fingerprint in fingerprints.items() if fingerprint is not None}
 
 
@@ -192,6 +213,6 @@ def _read_numbers(result: Any, path: str, nesting: int) -> Iterator[tuple[str, V
         if array.size and array.dtype.name in DTYPES:
             yield path, fingerprint_array(array, DTYPES[array.dtype.name])
     elif nesting and isinstance(result, tuple | list | dict):
-        items = dict.values(result) if isinstance(result, dict) else result  # A key may be private, so it is left out.
+        items = dict.values(result) if isinstance(result, dict) else result  # A dict's keys may be private.
         for index, item in enumerate(items):
             yield from _read_numbers(item, f"{path}[{index}]", nesting - 1)
