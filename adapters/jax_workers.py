@@ -1,7 +1,7 @@
-"""The environment variables that JAX needs in replay's worker processes.
+"""The environment variables that JAX needs in the worker processes in which optrace replays recorded calls.
 
-This module is outside the package of JAX's adapter because it loads in every worker, and so must not import JAX.
-A `Record` is the content of a case.
+This module loads in every worker, so it must not import JAX. That is why it lies outside the package `jax`. A `Record`
+describes one recorded call, and its `state` has each framework's settings during that call.
 """
 
 import os
@@ -11,14 +11,14 @@ from optrace.model.protocols import Record
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _HOST_DEVICES_FLAG = "--xla_force_host_platform_device_count"
-_MAX_HOST_DEVICES = 1024  # A case may come from a stranger, and each device costs threads.
+_MAX_HOST_DEVICES = 1024  # A record may come from a stranger, and each device costs threads.
 
 
 def variables(records: Sequence[Record]) -> dict[str, str]:
-    """Return the variables for a worker that is about to run these cases. The user's own settings stay.
+    """Return the variables for a worker that is about to replay these calls. Values that the user has set are kept.
 
-    By default, each process takes 75% of a GPU's memory when JAX starts, so a second worker would get none. And JAX
-    has one host device, whereas a case may have been recorded on several devices.
+    By default, each process takes 75% of a GPU's memory when JAX starts, so a second worker would get none. JAX also
+    has only one host device by default, whereas a call may have been recorded on several devices.
     """
     settings = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
     device_count = max(map(_device_count_of, records), default=1)
@@ -29,5 +29,6 @@ def variables(records: Sequence[Record]) -> dict[str, str]:
 
 
 def _device_count_of(record: Record) -> int:
+    """Return how many devices JAX had when the call was recorded, or 1 if that is unknown or too many."""
     count = record.state.get("jax", {}).get("device_count")
     return count if isinstance(count, int) and count <= _MAX_HOST_DEVICES else 1

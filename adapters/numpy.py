@@ -1,8 +1,7 @@
-"""The adapter for NumPy's arrays, dtypes and scalars.
+"""The functions by which optrace describes, reads and rebuilds NumPy's arrays, dtypes and scalars.
 
-optrace calls these functions to describe, read and rebuild NumPy's values. A `Tensor` is optrace's description of an
-array, and an `Array` is the NumPy array itself. `DTYPES` has the dtypes that optrace knows, by name. The protocols
-`Adapter` and `PlainValues` in `optrace.model.protocols` specify the functions.
+The protocols `Adapter` and `PlainValues` in `optrace.model.protocols` fix their names. A `Tensor` is optrace's
+description of an array, and an `Array` is the NumPy array itself. `DTYPES` has the dtypes that optrace knows, by name.
 """
 
 import ctypes
@@ -15,9 +14,9 @@ from optrace import Unsupported
 from optrace.adapter_api import DTYPES, Trait, dtype_named, numpy_dtype, view_elements
 from optrace.model.protocols import Array, DescriptionKey, Tensor
 
-from .numpy_allocator import allocating_from as allocating_from
+from .numpy_allocator import allocating_from as allocating_from  # optrace looks for it in this module.
 
-ALIGNMENT = 16  # malloc aligns to this, so only the address modulo this is the same in every run
+ALIGNMENT = 16  # malloc aligns to this many bytes, so only an address modulo this is the same in every run
 
 # An array's data pointer follows its object header. Reading it there is ten times quicker than `.ctypes.data`.
 _pointer_at = ctypes.c_size_t.from_address
@@ -65,7 +64,7 @@ def _why_unsupported(array: Array) -> str | None:
 
 
 def _traits_of(array: Array) -> tuple[Trait, ...]:
-    """Return the names of the array's flags that are set, among those that replay restores."""
+    """Return the names of the array's flags that are set, among the flags that a rebuilt array gets too."""
     flags: dict[Trait, bool] = {"big_endian": array.dtype.byteorder == ">", "readonly": not array.flags.writeable}
     return tuple(trait for trait, is_set in flags.items() if is_set)
 
@@ -76,7 +75,10 @@ def read(array: Array) -> Array:
 
 
 def upload(memory: Array, device: str, shared: bool) -> Array:
-    """Return an array of these bytes on the device. That is `memory` itself, because NumPy has only the host."""
+    """Return an array of these bytes on the device. That is `memory` itself, because NumPy has only the host.
+
+    `shared` would ask for the result to use this very memory, which it always does here.
+    """
     return memory
 
 
@@ -87,14 +89,14 @@ def overwrite(storage: Array, memory: Array, views: list[Array]) -> None:
 
 def view(storage: Array, description: Tensor, start: int) -> Array:
     """Return a view of `storage` that fits the description, and whose first element is at byte `start`."""
-    array = view_elements(storage, description, start)
+    array = view_elements(storage, description, start)  # It has the described dtype, shape and strides.
     if "readonly" in description.traits:
         array.flags.writeable = False
     return array
 
 
 def new_view(array: Array) -> Array:
-    """Return another object for the same elements."""
+    """Return another array object that views the same elements."""
     return array.view()
 
 
@@ -104,7 +106,7 @@ def copy_of(array: Array) -> Array:
 
 
 def sync(array: Array) -> None:
-    """Do nothing, because NumPy queues no work."""
+    """Wait until the array has been computed. There is nothing to do, because NumPy queues no work."""
 
 
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
@@ -135,9 +137,9 @@ def _pack_scalar_class(cls: type) -> tuple[str, Any] | None:
 
 
 def unpack(kind: str, tree: Any) -> Any:
-    """Rebuild a value from what `packer`'s function returned: the name of its kind, and its data in `tree`.
+    """Rebuild a value from what `packer`'s function returned: the name of its kind, and its plain data in `tree`.
 
-    Any device of another framework becomes `"cpu"`.
+    A call that was recorded in another framework may have a value of the kind "device". That becomes `"cpu"`.
     """
     match kind:
         case "device":
@@ -157,5 +159,5 @@ def _parse_dtype(spelling: str) -> np.dtype[Any]:
 
 
 def vouches_for(value: Any) -> bool:
-    """Return whether a case may refer to the value by name. It may refer to a ufunc, such as `np.add`."""
+    """Return whether the value is harmless, so that a recorded call may name it. Only ufuncs such as `np.add` are."""
     return isinstance(value, np.ufunc)

@@ -1,7 +1,10 @@
-"""Making NumPy put new arrays into memory that optrace provides, so that `optrace stress` sees stray accesses.
+"""Making NumPy put new arrays into memory that optrace provides.
 
-This uses the memory handlers of NumPy's C interface (NEP 49), which has no Python counterpart. A handler is a struct of
-four allocation functions. Each array remembers the handler that made it, and calls it later to resize or free itself.
+`optrace stress` uses this to catch a kernel that reads or writes beyond an array which it allocated itself.
+
+It uses the memory handlers of NumPy's C interface (NEP 49), which has no Python counterpart. A *handler* is a struct of
+four allocation functions, and is passed around in a Python capsule. Each array remembers the handler that made it, and
+calls it later to resize or free itself.
 """
 
 import ctypes
@@ -16,7 +19,7 @@ import numpy as np
 from optrace.model.protocols import Array
 
 _ALIGNMENT = 16  # what malloc promises
-_SET_HANDLER_INDEX = 304  # of `PyDataMem_SetHandler`, in NumPy's table of C functions
+_SET_HANDLER_INDEX = 304  # the position of `PyDataMem_SetHandler` in NumPy's table of C functions
 _CAPSULE_NAME = b"mem_handler"
 
 _Malloc = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
@@ -42,27 +45,28 @@ class _HandlerStruct(ctypes.Structure):
 
 
 class _MemoryHandler:
-    """A handler that takes its memory from `allocate`, until that declines. Then NumPy's usual handler takes over.
+    """A handler that takes its memory from `allocate`. Once that declines, NumPy's usual handler takes over.
 
-    It never frees memory. NumPy frees arrays while exceptions are in flight, when no Python function may be called.
+    It never frees memory, because NumPy also frees arrays while an exception is being raised, and no Python function
+    may be called then.
     """
 
     def __init__(self) -> None:
         self.allocate: _Allocate = lambda size, device, alignment: None
         self._blocks: dict[int, Array] = {}  # by address
-        # This stands in for `free`, and does nothing with its arguments.
+        # `getpid` stands in for `free`: it is a C function that ignores its arguments and changes nothing.
         harmless_function = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p)
         functions = _Malloc(self._malloc), _Calloc(self._calloc), _Realloc(self._realloc), harmless_function
         self._struct = _HandlerStruct(b"optrace", 1, None, *functions)
         new_capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
         self.capsule = new_capsule(ctypes.addressof(self._struct), _CAPSULE_NAME, None)
-        self.usual_capsule: Any = None
-        ctypes.pythonapi.Py_IncRef(py_object(self))  # Arrays may call it until the very end of the process.
+        self.usual_capsule: Any = None  # of the handler that was current before this one
+        ctypes.pythonapi.Py_IncRef(py_object(self))  # The handler must never be freed: arrays use it until exit.
 
     def _malloc(self, context: int | None, size: int) -> int:
-        previous = _set_handler(self.usual_capsule)  # `allocate` makes arrays too.
+        previous = _set_handler(self.usual_capsule)  # `allocate` makes arrays too, which must not come back here.
         block = self.allocate(size, "cpu", _ALIGNMENT)
-        if block is None:
+        if block is None:  # It has declined, so the usual handler stays current.
             block = np.empty(size, np.uint8)
         else:
             _set_handler(previous)
@@ -80,7 +84,7 @@ class _MemoryHandler:
         return address
 
 
-_the_handler = cache(_MemoryHandler)
+_the_handler = cache(_MemoryHandler)  # returns the only instance, which it makes on the first call
 
 
 @contextmanager
@@ -105,6 +109,7 @@ def _set_handler(capsule: Any) -> Any:
 @cache
 def _find_set_handler_function() -> Callable[[Any], Any]:
     get_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-    table_capsule = np.empty.__self__._ARRAY_API  # type: ignore[attr-defined]  # NumPy 2 renamed this C module.
+    # NumPy 2 renamed the C module that has the table, so it is reached through one of its functions.
+    table_capsule = np.empty.__self__._ARRAY_API  # type: ignore[attr-defined]
     table = ctypes.cast(get_pointer(table_capsule, None), ctypes.POINTER(c_void_p))
     return PYFUNCTYPE(py_object, py_object)(table[_SET_HANDLER_INDEX])

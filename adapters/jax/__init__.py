@@ -1,8 +1,11 @@
-"""The adapter for JAX's arrays. They are immutable, and have no strides or aliasing that a program could see.
+"""The functions by which optrace describes, reads and rebuilds JAX's arrays.
 
-The functions are those of the protocols in `optrace.model.protocols`. A `Tensor` is optrace's description of a JAX
-array, and an `Array` is a NumPy array. A tracer is the object without values that replaces an array under `jax.jit`. A
-mesh is a grid of devices, and a sharding says how an array is spread over one.
+The protocols in `optrace.model.protocols` fix their names. The names that are imported as `x as x` are more such
+functions. JAX's arrays are immutable, and have no strides or aliasing that a program could see.
+
+A `Tensor` is optrace's description of a JAX array, and an `Array` is a NumPy array. A *tracer* is the object without
+values that replaces an array under `jax.jit`. A *mesh* is a grid of devices, and a *sharding* says how an array is
+spread over a mesh. Raising `Unsupported` makes optrace skip an array or a call, with that reason.
 """
 
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.array import ArrayImpl
-from jax._src.lax.lax import _convert_element_type  # the public one cannot make a weak type
+from jax._src.lax.lax import _convert_element_type  # The public function cannot make a weak type.
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optrace import Unsupported
@@ -46,7 +49,7 @@ def recognises(cls: type) -> bool:
 
 
 def locate(array: Any) -> tuple[DescriptionKey, int]:
-    """Return a hashable summary of the array, and the address 0. Asking for the real one would wait for the device."""
+    """Return a hashable summary of the array, and 0 as its address. Getting the real address waits for the device."""
     if type(array) is ArrayImpl:
         # The abstract value has the dtype, the shape and the weak type. Each property of the array would fetch it anew.
         abstract = array.aval
@@ -74,7 +77,8 @@ def describe(array: Any) -> Tensor:
 def _placement_of(array: Any) -> tuple[str, Sharding | None]:
     """Return the name of the array's device, and its sharding. An array on a mesh gets the name of the platform.
 
-    An array that the program has not committed to a device goes wherever JAX needs it, so it counts as on the first.
+    An array that the program has not committed to a device goes wherever JAX needs it. It is described as lying on the
+    first device of its platform.
     """
     if type(array) is not ArrayImpl:
         return "cpu", None  # A tracer has no device.
@@ -104,7 +108,7 @@ def read_rows(array: Any, indices: Array) -> Array:
         return read(array)  # This raises, with the reason.
     sharding = array.sharding
     if len(sharding.device_set) == 1 and next(iter(sharding.device_set)).platform == "cpu":
-        return read(array)[indices]  # `read` copies nothing here, whereas a gather must be compiled.
+        return read(array)[indices]  # On the CPU `read` makes no copy, whereas a gather must be compiled.
     # A mesh with explicit axes needs to be told how the gathered rows are spread.
     is_explicit = isinstance(sharding, NamedSharding) and describe_sharding(sharding.mesh).explicit_axes
     options = {"out_sharding": NamedSharding(sharding.mesh, PartitionSpec())} if is_explicit else {}
@@ -113,7 +117,7 @@ def read_rows(array: Any, indices: Array) -> Array:
 
 
 def upload(memory: Array, device: str, shared: bool) -> Array:
-    """Return the memory as it is, because `view` copies each array to its device."""
+    """Return these bytes as the `storage` for `view`. They stay on the host, since `view` copies them to a device."""
     return memory
 
 
@@ -121,8 +125,9 @@ def view(storage: Any, description: Tensor, start: int) -> Any:
     """Return an array that fits the description, with a copy of the elements from byte `start` of `storage` on."""
     # `view_elements` gives a NumPy view of the bytes, with the described dtype, shape and strides.
     values = view_elements(np.asarray(storage), description, start)
-    with jax.enable_x64(True):  # or float64 would silently become float32
-        # A tensor of which a case has only some rows is huge, and its memory is never written again. It needs no copy.
+    with jax.enable_x64(True):  # Without this, float64 would silently become float32.
+        # `rows` is set for a huge array of which only some rows were recorded. Its memory is never written again, so it
+        # needs no copy.
         array = jax.device_put(values if description.rows else values.copy(), _destination_of(description))
         if "weak_type" in description.traits:
             return _convert_element_type(array, array.dtype, weak_type=True)
@@ -132,7 +137,7 @@ def view(storage: Any, description: Tensor, start: int) -> Any:
 def _destination_of(description: Tensor) -> Any:
     """Return the sharding or the device for an array, or None for JAX's default device.
 
-    An array that is put there by default is not committed, so it may meet arrays on other devices in one call.
+    With None, the array is not committed to a device, so one call may combine it with arrays on other devices.
     """
     # A device with an index, such as "gpu:0", puts the whole array on that one device.
     if description.sharding and ":" not in description.device:
@@ -148,7 +153,10 @@ def sync(array: Any) -> None:
 
 
 def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
-    """Return the function that turns a value such as a random key or a mesh into a kind's name and plain data."""
+    """Return the function that turns an instance into a kind's name and plain data, or None for other classes.
+
+    This is how values that are not arrays get recorded, such as random keys, dtypes, devices and meshes.
+    """
     if cls.__name__ == "PRNGKeyArray":
         return lambda key: ("key", [str(jax.random.key_impl(key)), jax.random.key_data(key)])
     if cls is type(jax.numpy.float32):
@@ -165,7 +173,7 @@ def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
 
 
 def unpack(kind: str, tree: Any) -> Any:
-    """Rebuild a value from what `packer`'s function returned: the name of its kind, and its data in `tree`."""
+    """Rebuild a value from what `packer`'s function returned: the name of its kind, and its plain data in `tree`."""
     match kind:
         case "key":
             generator_name, key_data = tree
@@ -184,14 +192,15 @@ def unpack(kind: str, tree: Any) -> Any:
 
 
 def vouches_for(value: Any) -> bool:
-    """Return whether a case may refer to this class or function by name. None of JAX's is allowed."""
+    """Return whether a class or a function is harmless, so that a recorded call may name it. None of JAX's may be."""
     return False
 
 
 def compile(function: Function) -> Function:
     """Return the function under `jax.jit`.
 
-    Only arrays are traced. All other arguments become constants of the compiled code, so it serves a single case.
+    Only arrays are traced. All other arguments become constants of the compiled code, so the result must always be
+    called with the same values for those.
     """
     leaves: list[Any] = []  # the flattened arguments of the current call
 

@@ -1,8 +1,8 @@
-"""Sending values from compiled code to Python, so that `optrace.tap` and ops can be recorded under `jax.jit`.
+"""Sending values from code that JAX has compiled to Python, so that calls can be recorded under `jax.jit`.
 
-A tracer is the object without values that replaces an array while JAX traces a function. A primitive is one of JAX's
-basic operations, with a rule for each transformation. Values are sent by a primitive of optrace's, which has no results
-and which becomes a `jax.debug.callback` when it is compiled.
+A *tracer* is the object without values that replaces an array while JAX traces a function. A *primitive* is one of
+JAX's basic operations, with a rule for each transformation. The values are sent by the primitive `_send`, which is
+defined here. It has no results, and becomes a `jax.debug.callback` when it is compiled.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,17 +18,20 @@ from jax.interpreters import ad, batching, mlir
 
 from optrace import Unsupported
 
-# JAX cannot compile a callback in a function that it traces for a purpose whose name starts with one of these.
+# JAX notes the purpose for which it traces each function, such as "jit" or "while_cond". It cannot compile a callback
+# in a function whose purpose starts with one of these words.
 _PURPOSES_WITHOUT_CALLBACKS = ("reduce", "reduction", "pallas")
 
 _is_exporting = ContextVar("optrace.is_exporting", default=False)
-_has_traced_calls = False  # whether JAX may have kept code in which optrace has sent a call, or has left one out
+# whether `send_when_run` has been called. JAX's caches may then hold code that depends on `_is_exporting`.
+_has_traced_calls = False
 
 
 def send_when_run(receive: Callable[[Any], None], values: Any, as_batch: bool) -> None:
-    """Have `receive` called on each run, with `values` in which real arrays have replaced the tracers.
+    """Make the code that is being traced call `receive` each time that it runs.
 
-    Under `jax.vmap` it is called once with the whole batch if `as_batch`, and else for each item.
+    `receive` gets `values`, with real arrays in place of the tracers. Under `jax.vmap` it is called once with the whole
+    batch if `as_batch` is set, and otherwise once for each item. Raises `Unsupported` if this code cannot call back.
     """
     global _has_traced_calls
     _has_traced_calls = True
@@ -53,7 +56,7 @@ def send_when_run(receive: Callable[[Any], None], values: Any, as_batch: bool) -
 
 
 def _purposes_of_tracing(tracer: Any) -> Iterator[str]:
-    """Yield what JAX is tracing each function around the tracer for, such as "jit" or "while_cond"."""
+    """Yield the purpose, such as "jit" or "while_cond", of each function that is being traced around the tracer."""
     trace = tracer._trace
     while trace is not None:
         if hasattr(trace, "frame"):
@@ -62,6 +65,7 @@ def _purposes_of_tracing(tracer: Any) -> Iterator[str]:
 
 
 def _call_back(*arrays: Any, receive: Callable[..., None], as_batch: bool, is_ordered: bool) -> list[Any]:
+    """Run the primitive. It passes the arrays to `receive`, and has no results."""
     jax.debug.callback(receive, *arrays, ordered=is_ordered)
     return []
 
@@ -75,7 +79,8 @@ def _send_batch(arrays: Sequence[Any], batch_axes: Sequence[int | None], **optio
     """Send the values under `jax.vmap`: once with the batch as their first axis, or else once for each item."""
     pairs = list(zip(arrays, batch_axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
-    for item in [slice(None)] if options["as_batch"] else range(size):
+    items = [slice(None)] if options["as_batch"] else range(size)
+    for item in items:
         parts = [array if axis is None else jax.numpy.moveaxis(array, axis, 0)[item] for array, axis in pairs]
         _send.bind(*parts, **options)
     return [], []
@@ -98,13 +103,16 @@ def keep_calls_out_of_exports() -> None:
 
     @wraps(make_exporter)
     def make_patched_exporter(*args: Any, **kwargs: Any) -> Any:
-        return partial(_export_without_calls, make_exporter(*args, **kwargs))
+        return partial(_export_without_sending, make_exporter(*args, **kwargs))
 
     _export._export_internal = make_patched_exporter
 
 
-def _export_without_calls(export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Return `export(*args, **kwargs)`. It must share no traced code with ordinary calls, before or after it."""
+def _export_without_sending(export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Return `export(*args, **kwargs)`, during which no callback is added to traced code.
+
+    JAX's caches are cleared before and after, so that the export shares no traced code with ordinary calls.
+    """
     if _has_traced_calls:
         forget_compiled_code()
     token = _is_exporting.set(True)
@@ -117,8 +125,10 @@ def _export_without_calls(export: Callable[..., Any], /, *args: Any, **kwargs: A
 
 
 def wait_for_sent_values() -> None:
+    """Wait until compiled code that is still running has passed all its values to their `receive` functions."""
     jax.effects_barrier()
 
 
 def forget_compiled_code() -> None:
+    """Make JAX trace and compile each function again when it is next called."""
     jax.clear_caches()

@@ -1,7 +1,9 @@
-"""Naming JAX's devices, and recording how an array is spread over several.
+"""Naming JAX's devices, and describing how an array is spread over several of them.
 
-A device's name is its platform and its index, such as "gpu:1". The first CPU device is just "cpu". A mesh is a grid of
-devices with named axes. A `Sharding` is optrace's description of a mesh, and of the axes that split an array.
+A device's name is its platform and its index, such as "gpu:1". The first CPU device is just "cpu". A *mesh* is a grid
+of devices with named axes. A `Sharding` is optrace's description of a mesh and of an array on it. Its `mesh` has each
+axis's name and size, its `devices` has the devices' indices, and its `split` has the mesh axes that split each of the
+array's dimensions. Raising `Unsupported` makes optrace skip a recorded call, with that reason.
 """
 
 import math
@@ -73,9 +75,9 @@ def build_mesh(sharding: Sharding, platform: str) -> Mesh:
 def build_sharding(sharding: Sharding, platform: str, shape: tuple[int, ...]) -> NamedSharding:
     """Return JAX's sharding for an array of this shape. Raises `Unsupported` if the shape does not split evenly."""
     mesh = build_mesh(sharding, platform)
-    parts = [math.prod(mesh.shape[name] for name in names) for names in sharding.split]
-    if len(parts) > len(shape) or any(size % count for size, count in zip(shape, parts, strict=False)):
-        raise Unsupported(f"the shape {list(shape)} cannot be split into {parts} equal parts")
+    part_counts = [math.prod(mesh.shape[name] for name in names) for names in sharding.split]
+    if len(part_counts) > len(shape) or any(size % count for size, count in zip(shape, part_counts, strict=False)):
+        raise Unsupported(f"the shape {list(shape)} cannot be split into {part_counts} equal parts")
     return NamedSharding(mesh, PartitionSpec(*(names or None for names in sharding.split)))
 
 
@@ -91,6 +93,11 @@ def mesh_to_json(mesh: Any) -> dict[str, Any]:
 
 
 def mesh_from_json(fields: dict[str, Any]) -> Mesh:
-    """Rebuild a mesh: on the host's devices, if this machine lacks the recorded platform."""
-    sharding = Sharding(tuple(fields["axes"].items()), tuple(fields["devices"]), (), tuple(fields["explicit_axes"]))
+    """Rebuild a mesh from plain data. If the recorded platform is not JAX's default here, use the host's devices."""
+    sharding = Sharding(
+        mesh=tuple(fields["axes"].items()),
+        devices=tuple(fields["devices"]),
+        split=(),
+        explicit_axes=tuple(fields["explicit_axes"]),
+    )
     return build_mesh(sharding, fields["platform"] if fields["platform"] == jax.default_backend() else "cpu")

@@ -1,7 +1,6 @@
-"""The operations with which optrace reduces an array on its devices, for `--stats`.
+"""The operations with which optrace summarises an array on its own devices, for the option `--stats`.
 
-That option logs a few numbers for each result, such as its norm and a hash. `DeviceReducing` and `ArrayMath` in
-`optrace.model.protocols` specify the operations. An `Array` is a NumPy array.
+That option logs a few numbers for each result, such as its norm and a hash. An `Array` is a NumPy array.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,18 +17,21 @@ from optrace.model.protocols import Array
 
 
 class JaxMath:
-    """The operations on JAX's arrays. Each runs on the devices that its operands lie on."""
+    """The array operations that each framework spells differently. Each runs on the devices of its operands."""
 
-    piece_size = 1 << 22  # The temporary arrays of such a piece take about 100 MB.
+    # how many values to work on at once. The temporary arrays for that many take about 100 MB.
+    piece_size = 1 << 22
     dtype_for_integer_sums = "float32"  # A TPU has no float64.
 
     def cast(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype)
 
     def bits_of(self, floats: Any) -> Any:
+        """Return the bits of the floats, as signed integers of the same size."""
         return jax.lax.bitcast_convert_type(floats, jnp.int32 if floats.itemsize == 4 else jnp.int64)
 
     def pad(self, vector: Any, before: int, after: int) -> Any:
+        """Return the vector with this many zeros before it and after it."""
         return jnp.pad(vector, (before, after))
 
     def dot(self, array: Any, vector: Any) -> Any:
@@ -42,12 +44,15 @@ class JaxMath:
         return flags.sum()
 
     def join(self, arrays: Sequence[Any]) -> Any:
+        """Return the scalars and vectors as one vector."""
         return jnp.hstack(arrays)
 
     def upload(self, array: Array) -> Any:
+        """Return a NumPy array in a form that can be combined with the arrays on a device."""
         return array  # JAX copies it to the devices of whichever array it is combined with.
 
     def download(self, arrays: Sequence[Any]) -> Array:
+        """Return the scalars and vectors as one NumPy vector on the host."""
         return np.asarray(self.join(arrays))
 
 
@@ -56,7 +61,11 @@ _JAX_MATH = JaxMath()
 
 @contextmanager
 def computing_on(array: Any) -> Iterator[tuple[JaxMath, Any]]:
-    """Give JAX's operations and the array's real values, and set aside the settings that could change the work."""
+    """Yield the operations, and the array's values on one device. A complex value becomes two real ones.
+
+    Within the `with` block, the program's JAX settings that could change or forbid the computation are turned off.
+    Raises `Unsupported` if the array cannot be read.
+    """
     if array.is_deleted() or not array.is_fully_addressable:
         raise Unsupported("its buffer was donated, or lies with another process")
     with (

@@ -1,7 +1,7 @@
-"""Recording and restoring JAX's settings that change results: 64 bits, the precision of products, and the mesh.
+"""Recording and restoring JAX's settings that change results: 64-bit mode, the precision of products, and the mesh.
 
-A mesh is a grid of devices with named axes. A program makes one current with `jax.set_mesh`, or with `with mesh:`.
-A `Record` is the content of a case. Its `state` holds the settings under which the call was recorded.
+A *mesh* is a grid of devices with named axes. A program makes one current with `jax.set_mesh`, or with `with mesh:`. A
+`Record` describes one recorded call, and its `state` has each framework's settings during that call.
 """
 
 import re
@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
-from jax._src import config, xla_bridge  # the public ways to ask raise under `jax.jit`, or start the devices
+from jax._src import config, xla_bridge  # The public equivalents raise under `jax.jit`, or start the devices.
 
 from optrace.model.protocols import Record
 
@@ -27,7 +27,8 @@ _OPERAND_DTYPES = {
     "high": {"gpu": "tfloat32", "tpu": "tfloat32"},
     "tensorfloat32": {"gpu": "tfloat32", "tpu": "tfloat32"},
 }
-# The other values name an algorithm, which is the same on every platform. Those not listed keep float32's precision.
+# The setting's other values name an algorithm, which rounds alike on every platform. An algorithm that is not listed
+# here keeps float32's precision.
 _ALGORITHM_DTYPES = {
     "F16_F16_F16": "float16",
     "F16_F16_F32": "float16",
@@ -40,7 +41,7 @@ _PLATFORM_ALIASES = {"cuda": "gpu", "rocm": "gpu"}
 
 
 def snapshot() -> Hashable:
-    """Return a value that changes whenever the result of `state` does."""
+    """Return a value that is quick to get, and that changes whenever the result of `state` does."""
     return (
         jax.enable_x64.value,
         jax.default_matmul_precision.value,
@@ -57,11 +58,11 @@ def state() -> dict[str, Any]:
     if jax.default_matmul_precision.value:
         settings["matmul_precision"] = jax.default_matmul_precision.value
     if xla_bridge.backends_are_initialized() and jax.device_count() > 1:
-        settings["device_count"] = jax.device_count()  # Replay gives JAX this many host devices.
-    mesh = config.device_context.value
+        settings["device_count"] = jax.device_count()  # At replay, JAX gets this many host devices.
+    mesh = config.device_context.value  # from `jax.set_mesh`
     if mesh is not None and not mesh.empty:
         settings["mesh"] = mesh_to_json(mesh)
-    if entered_meshes := config.mesh_context_manager.value:
+    if entered_meshes := config.mesh_context_manager.value:  # from `with mesh:`
         settings["entered_mesh"] = mesh_to_json(entered_meshes[-1])
     return settings
 
@@ -80,9 +81,10 @@ def restore(state: Mapping[str, Any]) -> Iterator[None]:
 
 
 def compute_dtype(record: Record, device: str) -> str | None:
-    """Return the precision below float32 in which the call's matrix products or convolutions may run on this device.
+    """Return the dtype to which this device may round the float32 operands of the call's matrix products.
 
-    The call is assumed to have some if two of its inputs have two or more axes, or if its name suggests a convolution.
+    Return None if they keep their precision, or if the call has no such product. A call is assumed to have one if two
+    of its inputs have two or more axes, or if its name suggests a convolution.
     """
     matrix_count = sum(len(tensor.shape) >= 2 for tensor in record.tensors.values())
     if matrix_count < 2 and not _CONVOLUTION.search(record.op):

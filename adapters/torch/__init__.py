@@ -1,1 +1,1 @@
-"""PyTorch: tensors, the dispatcher hook, ATen ops and collectives."""
+"""optrace's support for PyTorch: its tensors, the recording of its ops and modules, and the replay of its ops."""

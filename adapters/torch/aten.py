@@ -1,8 +1,11 @@
-"""Finding the dispatcher op that a case names, and making the case ready for it.
+"""Finding the PyTorch op that a recorded call names, and making the call ready to be replayed.
 
-ATen ops are PyTorch's own, and replay without a module of the user's. A custom op replays only if that module
-registers or exports it. An overload is one signature of an op, such as `aten.add.Tensor`. A `Record` is the content
-of a case, and a `Tensor` is its description of one tensor.
+ATen ops are PyTorch's built-in ops, and can be replayed without any code from the user. A custom op is replayed only if
+a module that the user names registers or exports it. An *overload* is one signature of an op, such as
+`aten.add.Tensor`.
+
+A *case* is one recorded call, a `Record` is its content, and a `Tensor` is its description of one tensor. Raising
+`Unsupported` makes optrace skip the case, with that reason.
 """
 
 import re
@@ -30,7 +33,7 @@ _FORBIDDEN_OPS = re.compile(
     r"from_file|_print|set_|set_data|record_stream|_pin_memory|_backward|_cufft_.*|_test_.*|_foobar"
 )
 _READS_OUTSIDE_ITS_INPUT = re.compile(r"as_strided.*|_reshape_alias.*|slice_inverse|resize(_as)?_?")
-_AUTOGRAD_TRAITS = ("requires_grad", "non_leaf", "parameter")  # a trait is a flag in a tensor's description
+_AUTOGRAD_TRAITS = ("requires_grad", "non_leaf", "parameter")  # A trait is a flag in a tensor's description.
 
 
 def function(op: str) -> OpOverload:
@@ -42,10 +45,10 @@ def function(op: str) -> OpOverload:
 
 
 def port(record: Record, device: str | None) -> PortedOp:
-    """Return what runs the record's op on this device, or on the recorded one. Raises `Unsupported` if nothing can.
+    """Return a way to run the record's op on this device, or on the recorded device if `device` is None.
 
-    The `PortedOp` has the function to call, and a note for the user if other ops stand in for one that the device
-    lacks.
+    The `PortedOp` has the function to call. If the device lacks the op, so that other ops compute its result, it also
+    has a note for the user. Raises `Unsupported` if there is no way.
     """
     return stand_ins.port(function(record.op), record, device)
 
@@ -60,7 +63,11 @@ def defined_by(op: str, module: ModuleType) -> Function | None:
 
 
 def prepare(record: Record) -> Record:
-    """Return the record fit for any device, without autograd's flags, and with rules for generating missing inputs."""
+    """Return the record ready for replay on any device.
+
+    Its tensors lose autograd's flags. Inputs whose values were not recorded get rules for generating values that the op
+    accepts.
+    """
     if _READS_OUTSIDE_ITS_INPUT.fullmatch(_short_name(record.op)):
         raise Unsupported("it reads memory outside its input's view, which a case does not hold")
     if any(tensor.traits for tensor in record.tensors.values()):
@@ -68,7 +75,7 @@ def prepare(record: Record) -> Record:
         record = replace(record, tensors=tensors)
     record = with_portable_arguments(record)  # This marks the tensors that must stay on the CPU.
     overload = _find_overload(record.op)
-    if record.has_exact_inputs or overload is None:  # With exact inputs, no values have to be made up.
+    if record.has_exact_inputs or overload is None:  # Exact inputs have all their values, so none are generated.
         return record
     return with_valid_inputs(record, overload)
 
@@ -81,10 +88,10 @@ def promises_new_tensors(op: str) -> bool:
 
 @lru_cache(4096)
 def _find_overload(op: str) -> OpOverload | None:
-    """Return the dispatcher's overload with this name, or None. TorchScript's ops, such as `aten::save`, get None."""
+    """Return the overload with this name, or None. Ops that only TorchScript has, such as `aten::save`, give None."""
     if namespace_of(op) == PYTHON_NAMESPACE:  # PyTorch's own ops that are written in Python
-        with suppress(ModuleNotFoundError):  # before PyTorch 2.13
-            import_module("torch.nn.modules.linear_cross_entropy")  # this registers the namespace's ops
+        with suppress(ModuleNotFoundError):  # PyTorch has this module only since version 2.13.
+            import_module("torch.nn.modules.linear_cross_entropy")  # This registers the namespace's ops.
     match = _OVERLOAD_NAME.fullmatch(op)
     if match is None or not torch._C._dispatch_has_kernel(_dispatcher_name(op)):
         return None

@@ -1,8 +1,8 @@
-"""The inputs of one recorded ATen call, while it is being decided how to generate their values.
+"""The inputs of one recorded call of a PyTorch op, while optrace decides how to generate their missing values.
 
-ATen ops are PyTorch's own. A `Record` is the content of a case, and a `Tensor` is its description of one tensor. A
-`JsonNode` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x. A tensor that has no stored
-values may have a `distribution`, such as `Uniform`, from which replay draws them.
+ATen ops are PyTorch's built-in ops. A `Record` describes the recorded call, and a `Tensor` describes one of its
+tensors. A `JsonNode` is an argument as JSON, in which `{"tensor": "x"}` stands for the tensor named x. A tensor whose
+values were not recorded may have a `distribution`, such as `Uniform`, from which they are drawn at replay.
 """
 
 from collections.abc import Callable
@@ -33,9 +33,9 @@ class AtenInputs:
     """A record's arguments and input tensors. The methods decide the values of tensors that have none yet.
 
     `arguments` has each argument as JSON, by its name in the op's schema. `tensors` has the descriptions of the
-    tensors, by their names in the record. `op_name` has no namespace, overload or `_` for in-place.
+    tensors, by their names in the record. `op_name` is the op's short name, such as `add` for `aten.add_.Tensor`.
 
-    The first decision about a tensor stands, and values that the record stores are never replaced.
+    Only the first decision about a tensor counts, and recorded values are never replaced.
     """
 
     def __init__(self, record: Record, overload: OpOverload) -> None:
@@ -69,6 +69,7 @@ class AtenInputs:
         """Give each tensor in `node` the values that `make_values` returns for its shape."""
         for name, tensor in self._undecided_tensors(node).items():
             values = np.broadcast_to(make_values(tensor.shape), tensor.shape)
+            # The values are put into the description itself.
             self.tensors[name] = with_inline_values(tensor, values.astype(numpy_dtype(tensor.dtype)))
 
     def _undecided_tensors(self, node: JsonNode) -> dict[str, Tensor]:

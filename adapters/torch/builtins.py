@@ -1,7 +1,10 @@
-"""PyTorch's built-in ops, which replay without a module of the user's.
+"""What optrace knows of PyTorch's built-in ops, whose recorded calls it can replay without any code from the user.
 
-Recognising such an op takes only its name. So PyTorch is imported only by the functions that need the op itself. A
-`Record` is the content of a case. The names that are imported as `x as x` are further functions of this entry point.
+The protocol `Builtins` in `optrace.model.protocols` fixes the names of the functions. The names that are imported as `x
+as x` are more such functions. Recognising an op takes only its name, so PyTorch is imported only by the functions that
+need the op itself.
+
+A `Record` describes one recorded call. Raising `Unsupported` makes optrace skip that call, with that reason.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +19,7 @@ from .watching.coarse_sums import sums_coarsely_on_cpu as sums_coarsely_on_cpu
 
 
 def owns(op: str) -> bool:
-    """Return whether this is a built-in op. Its name has three parts: the namespace, the op and the overload."""
+    """Return whether this is the name of a built-in op, such as `aten.add.Tensor`: a namespace, op and overload."""
     return op.count(".") == 2 and namespace_of(op) in BUILTIN_NAMESPACES
 
 
@@ -26,17 +29,17 @@ def is_collective(op: str) -> bool:
 
 
 def function(op: str) -> Function:
-    """Return the function that runs a built-in op. Raises `Unsupported` for an op that a case may not run."""
+    """Return the function that runs a built-in op. Raises `Unsupported` for an op that is unsafe to replay."""
     from . import aten
 
     return aten.function(op)
 
 
 def port(record: Record, device: str | None) -> PortedOp:
-    """Return what runs a built-in op on this device, or on the recorded one. Raises `Unsupported` if nothing can.
+    """Return a way to run a built-in op on this device, or on the recorded device if `device` is None.
 
-    The `PortedOp` has the function to call, and a note for the user if other ops stand in for one that the device
-    lacks.
+    The `PortedOp` has the function to call. If the device lacks the op, so that other ops compute its result, it also
+    has a note for the user. Raises `Unsupported` if there is no way.
     """
     from . import aten
 
@@ -44,14 +47,14 @@ def port(record: Record, device: str | None) -> PortedOp:
 
 
 def defined_by(op: str, module: ModuleType) -> Function | None:
-    """Return the function that runs a custom op, if this module of the user's registers or exports the op."""
+    """Return the function that runs a custom op, if this module, which the user has named, registers or exports it."""
     from . import aten
 
     return None if owns(op) else aten.defined_by(op, module)
 
 
 def prepare(record: Record) -> Record:
-    """Return the record of a built-in op, made ready for replay."""
+    """Return the record of a built-in op ready for replay, with rules for generating inputs that were not recorded."""
     from . import aten
 
     return aten.prepare(record)
@@ -65,7 +68,10 @@ def promises_new_tensors(op: str) -> bool:
 
 
 def custom_ops() -> Mapping[str, object]:
-    """Return the ops of `torch.library.custom_op`. Defining one again silently replaces the first definition."""
+    """Return the current definition of each op that was made with `torch.library.custom_op`, by its name.
+
+    Defining such an op again silently replaces the first definition.
+    """
     from torch._library.custom_ops import OPDEFS
 
     return dict(OPDEFS)
@@ -74,9 +80,10 @@ def custom_ops() -> Mapping[str, object]:
 def nearest_equivalent(
     record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]
 ) -> list[Array]:
-    """Return the kernel's results, changed towards the expected ones in ways that keep a right answer right.
+    """Return a kernel's results, `actual`, changed to the equally correct form that is nearest to `expected`.
 
-    An example is flipping the signs of eigenvectors. `inputs` returns the values of an input, given its name.
+    Some ops have several right answers. For example, the signs of eigenvectors may be flipped. `inputs` returns the
+    values of an input, given its name.
     """
     from . import equivalents
 

@@ -1,8 +1,9 @@
-"""Process groups on `torch.distributed`, for replaying cases that several ranks run together.
+"""Process groups of `torch.distributed`, for replaying recorded calls that several ranks run together.
 
-The ranks find each other through a store of keys and values: a file if optrace started them, and else torchrun's.
-A `Seat` tells one process its rank, the group's size, and whether all ranks are on this machine (`is_local`). Its
-`meeting` is the path of that file, or the prefix of the group's keys in torchrun's store.
+The ranks find each other through a *store* of keys and values. That is a file if optrace started the ranks, and
+otherwise it is torchrun's store. A `Seat` tells one process its `rank`, the group's `world_size`, and whether all ranks
+are on this machine (`is_local`). Its `meeting` is the path of the file, or the prefix of the group's keys in torchrun's
+store.
 """
 
 import os
@@ -19,7 +20,8 @@ from torch.distributed.rendezvous import rendezvous
 from optrace import Unsupported
 from optrace.model.protocols import Seat, Store
 
-_TIMEOUT = timedelta(days=7)  # in effect none: optrace's own timeout ends a hang, and reports which rank caused it
+# This is long enough never to expire. optrace has its own timeout, which also reports the rank that caused a hang.
+_TIMEOUT = timedelta(days=7)
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
@@ -79,7 +81,8 @@ def barrier() -> None:
 def waits_in(file: str) -> bool:
     """Return whether a rank that is stuck in this source file is only waiting for other ranks.
 
-    NCCL's collectives return at once, so there a rank waits when it next synchronises with its device.
+    The files of `torch.cuda` and `torch.accelerator` count too. NCCL's collectives return at once, so with NCCL a rank
+    waits when it next synchronises with its device.
     """
     folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (dist, torch.accelerator, torch.cuda))
     return file.startswith(folders)

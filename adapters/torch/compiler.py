@@ -1,4 +1,4 @@
-"""Running an implementation under `torch.compile`, for the option `--compile`."""
+"""Running a kernel under `torch.compile`, for the option `--compile`, which tests the compiled kernel."""
 
 from typing import Any
 
@@ -9,9 +9,13 @@ from optrace.model.protocols import Function
 
 
 def compile(function: Function) -> Function:
-    """Return a function that compiles `function` into one whole graph on its first call, or else raises."""
-    torch.compiler.reset()  # after eight shapes, PyTorch would silently run the function uncompiled
-    graphs = []  # those compiled so far
+    """Return a wrapper that compiles `function` into a single graph on its first call, and then runs that.
+
+    The wrapper raises if compiling fails, and raises `Unsupported` if nothing was compiled.
+    """
+    # Without a reset, PyTorch would silently stop compiling once it has seen eight different shapes.
+    torch.compiler.reset()
+    graphs = []  # the graphs that have been compiled so far
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(graph)

@@ -1,9 +1,11 @@
-"""Rules for generating inputs that an ATen op accepts: indices in range, divisors that are not zero, and so on.
+"""Rules for generating inputs that a built-in PyTorch op accepts: indices in range, divisors that are not zero, etc.
 
-They apply where a case does not store an input's values. Arguments go by their names in the op's schema, in which
-`self` is the first tensor. A rule changes an `AtenInputs`, which holds the arguments and tensors of one call: `draw_*`
-chooses a distribution for a tensor, and `set_*` gives it exact values. A `Record` is the content of a case. A
-`JsonNode` is an argument as JSON, which may refer to a tensor. `Uniform(low, high)` leaves `high` out.
+They apply to the inputs of a recorded call whose values were not recorded. A `Record` describes that call. A rule
+changes an `AtenInputs`, which holds the call's arguments and tensors: its `draw_*` methods choose a distribution for a
+tensor, and `set_values` gives a tensor exact values.
+
+Arguments go by their names in the op's schema, in which `self` is the first tensor. A `JsonNode` is an argument as
+JSON, which may refer to a tensor. `Uniform(low, high)` leaves `high` out.
 """
 
 import math
@@ -20,13 +22,13 @@ from optrace.model.protocols import Array, Record
 
 from .aten_inputs import AtenInputs, Shape
 
-_POSITIVE_FLOATS = Uniform(0.05, 0.95)  # these are valid probabilities too
-_SMALL_INTEGERS = Uniform(1, 7)  # a valid divisor, exponent and shift in any integer dtype
+_POSITIVE_FLOATS = Uniform(0.05, 0.95)  # These are valid probabilities too.
+_SMALL_INTEGERS = Uniform(1, 7)  # Each is a valid divisor, exponent and shift in any integer dtype.
 
-_OPS_OF_POSITIVE_FLOATS = re.compile(
+_OPS_NEEDING_POSITIVE_FLOATS = re.compile(
     r"(_foreach_)?(r?sqrt|log(2|10|1p|it)?|pow|bernoulli|multinomial|poisson|normal|binary_cross_entropy.*|_fused_adam.*)"
 )
-# PyTorch 2.9 has no tag for these.
+# Reductions are known by their names, because PyTorch 2.9 has no tag that marks them.
 _REDUCTIONS = re.compile(
     r"all|any|(a|arg)?(min|max)|aminmax|count_nonzero|linalg__powsum|(linalg_vector_)?norm|logsumexp|mean|prod"
     r"|(nan)?sum|(std|var)(_mean)?"
@@ -42,7 +44,7 @@ def with_valid_inputs(record: Record, overload: OpOverload) -> Record:
             rule(inputs)
     is_arithmetic = torch.Tag.pointwise in overload.tags or _REDUCTIONS.fullmatch(inputs.op_name)
     for argument in inputs.arguments:
-        if argument in _POSITIVE_ARGUMENTS or _OPS_OF_POSITIVE_FLOATS.fullmatch(inputs.op_name):
+        if argument in _POSITIVE_ARGUMENTS or _OPS_NEEDING_POSITIVE_FLOATS.fullmatch(inputs.op_name):
             inputs.draw_floats(argument, _POSITIVE_FLOATS)
         if is_arithmetic:
             inputs.draw_integers(argument, _SMALL_INTEGERS)
@@ -52,7 +54,8 @@ def with_valid_inputs(record: Record, overload: OpOverload) -> Record:
 def _distinct_indices(size: int, shape: Shape, axis: int | None = None) -> Array:
     """Return indices below `size` that repeat as little as they can, in an array that broadcasts to `shape`.
 
-    With an `axis`, they differ only along that axis. An op that writes one place twice has no single right result.
+    With an `axis`, they differ only along that axis. Repeats are avoided because an op that writes one place twice has
+    no single right result.
     """
     if axis is not None and shape:
         shape = tuple(length if i == axis % len(shape) else 1 for i, length in enumerate(shape))
@@ -95,7 +98,7 @@ def _draw_indices_along_dim(inputs: AtenInputs) -> None:
 def _set_distinct_indices_along_dim(inputs: AtenInputs) -> None:
     dim = inputs.arguments["dim"]
     size = inputs.shape("self")[dim]
-    axis = dim if "scatter" in inputs.op_name else None  # only scatter's index has the dimensions of `self`
+    axis = dim if "scatter" in inputs.op_name else None  # Only scatter's index has the dimensions of `self`.
     inputs.set_values(inputs.arguments["index"], partial(_distinct_indices, size, axis=axis))
 
 
@@ -123,7 +126,7 @@ def _set_advanced_indices(inputs: AtenInputs) -> None:
 
 
 def _set_index_mask(inputs: AtenInputs, node: JsonNode) -> None:
-    """Make as many elements of the mask true as there are values to put, or else half of them."""
+    """Give a boolean index as many true elements as `index_put` has values. For other ops, make half of them true."""
     value_count = inputs.shape("values")[0] if "values" in inputs.arguments else 1
     true_count = value_count if value_count > 1 else inputs.tensor_at(node).count / 2
     inputs.set_values(node, partial(_random_mask, true_count))
@@ -156,12 +159,12 @@ def _coordinates_of_distinct_places(place_count: int, stride: int, size: int, sh
 
 def _draw_class_targets(inputs: AtenInputs) -> None:
     shape = inputs.shape("self")
-    class_count = shape[1] if len(shape) > 1 else shape[0]  # the first of several axes is the batch
+    class_count = shape[1] if len(shape) > 1 else shape[0]  # The first of several axes is the batch.
     inputs.draw_integers("target", Uniform(0, class_count))
 
 
 def _set_pooling_indices(inputs: AtenInputs) -> None:
-    """Set the indices of the maxima, which count within one plane of the pooled axes."""
+    """Set the indices of a max pool's maxima. Each is a flat index into one *plane*: the pooled axes together."""
     pooled_dims = int(inputs.op_name.partition("pool")[2][0])  # the 2 of `max_pool2d`
     is_unpooling = "unpool" in inputs.op_name
     plane_shape = inputs.arguments["output_size"] if is_unpooling else inputs.shape("self")[-pooled_dims:]
@@ -173,7 +176,7 @@ def _draw_ctc_targets(inputs: AtenInputs) -> None:
     shape = inputs.shape("log_probs")
     step_count = shape[0]
     class_count = shape[-1]
-    inputs.draw_integers("targets", Uniform(1, max(class_count, 1)))  # class 0 is the blank
+    inputs.draw_integers("targets", Uniform(1, max(class_count, 1)))  # Class 0 is CTC's blank symbol.
     inputs.draw_integers("input_lengths", Constant(step_count))
     inputs.draw_integers("target_lengths", Constant(1))
 
@@ -193,6 +196,7 @@ def _set_scatter_mask(inputs: AtenInputs) -> None:
     inputs.set_values(inputs.arguments["mask"], make_mask)
 
 
+# Each key is a regular expression for an op's short name, such as `add` for `aten.add_.Tensor`.
 _RULES_BY_OP_NAME: dict[str, Callable[[AtenInputs], None]] = {
     r"_?embedding(_dense_backward|_backward|_renorm|_bag|_bag_forward_only)?": _set_embedding_indices,
     r"gather|index_select|index_add|index_fill|index_reduce|scatter_add|scatter_reduce": _draw_indices_along_dim,

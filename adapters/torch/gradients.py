@@ -1,7 +1,8 @@
 """Running a function under PyTorch's autograd, and sending gradients back through it.
 
-Replay calls `differentiate` to check an op's gradients. Tensors are passed in mappings, by name. A *graph* is
-autograd's record of how a tensor was computed. An *incoming* gradient is one that is sent into an output.
+optrace calls `differentiate` to check an op's gradients. Tensors are passed in mappings, by name. A *graph* is
+autograd's record of how a tensor was computed, and has a *node* for each op. An *incoming* gradient is the gradient of
+an output, with which the backward pass starts.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -23,7 +24,10 @@ _REENTRANT_CHECKPOINT_NODE = "CheckpointFunctionBackward"
 def differentiate(
     function: Callable[[Tensors], Tensors], inputs: Tensors
 ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
-    """Call `function(inputs)`. Return those of its outputs that have a graph, and a function for the backward pass."""
+    """Call `function(inputs)`. Return those of its outputs that have a graph, and a function for the backward pass.
+
+    That function takes incoming gradients, and returns the gradients of the inputs.
+    """
     with torch.enable_grad():
         leaves = {name: _leaf_for(tensor) for name, tensor in inputs.items()}
         outputs = function(inputs)
@@ -63,7 +67,8 @@ def _run_backward(outputs: Tensors, leaves: Tensors, incoming: Tensors) -> Tenso
     node_names = _names_of_nodes(roots)
     if node_names & _NODES_WITHOUT_DERIVATIVE:
         raise NotImplementedError("it calls an op that has no derivative")
-    # Naming the leaves keeps gradients out of the user's own tensors, but a reentrant checkpoint does not allow that.
+    # Passing the leaves as `inputs` keeps gradients out of any other tensors that the function uses. A reentrant
+    # activation checkpoint does not allow that argument.
     targets = None if _REENTRANT_CHECKPOINT_NODE in node_names else list(leaves.values())
     try:
         with _without_autocast(roots):
@@ -88,7 +93,10 @@ def _names_of_nodes(roots: Iterable[torch.Tensor]) -> set[str]:
 
 
 def _without_autocast(tensors: Iterable[torch.Tensor]) -> ExitStack:
-    """Turn autocast off for the tensors' devices. A training step runs only its forward pass under autocast."""
+    """Turn autocast off for the tensors' devices, until the returned object is closed.
+
+    A real training step, too, runs only its forward pass under autocast.
+    """
     contexts = ExitStack()
     for device_type in {tensor.device.type for tensor in tensors}:
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):

@@ -1,6 +1,6 @@
-"""Reading what torchrun tells the processes that it starts.
+"""Reading the environment variables that torchrun, PyTorch's launcher, gives the processes of a distributed job.
 
-This module loads as soon as recording is turned on, so it imports neither PyTorch nor NumPy.
+This module loads as soon as optrace starts to record, so it imports neither PyTorch nor NumPy.
 """
 
 import os
@@ -14,7 +14,8 @@ def job_name() -> str | None:
     if not job:
         return None
     job_identity = [job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")]
-    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":  # torchrun's count of machines, each with its own launcher
+    # This variable is the number of machines. With one machine, all ranks share a launcher, so its id can be used.
+    if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
         job_identity.append(launcher_id())
     return f"torchrun-{_short_hash(job_identity)}"
 
@@ -22,7 +23,7 @@ def job_name() -> str | None:
 def launcher_id() -> str:
     """Return a name for the torchrun process that started this machine's ranks. Another launch has another name."""
     # torchrun makes a folder with a random name, and gives each rank the file FOLDER/attempt_N/RANK/error.json.
-    # That is better than the parent's id, since a rank may run under a shell and containers reuse ids.
+    # That name is better than the parent's process id, since a rank may run under a shell, and containers reuse ids.
     log_folder, _, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
     return _short_hash(log_folder or os.getppid())
 

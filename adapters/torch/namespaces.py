@@ -3,13 +3,13 @@
 This module does not import PyTorch.
 """
 
-# PyTorch's own ops that are written in Python. It registers them only when their module is imported.
+# The namespace of the built-in ops that are written in Python. They are registered only when their module is imported.
 PYTHON_NAMESPACE = "torch_nn"
 
-# The ops that a case may run without a module of the user's.
+# The namespaces of the ops whose recorded calls optrace can replay without any code from the user.
 BUILTIN_NAMESPACES = ("aten", PYTHON_NAMESPACE)
 
-# The ops that exchange data between ranks.
+# The namespaces of the ops that exchange data between ranks.
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 
 

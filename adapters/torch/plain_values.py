@@ -1,7 +1,7 @@
 """Recording PyTorch's values that are not tensors: dtypes, devices, sizes, layouts and modules.
 
-Such a value is packed as a kind, such as `"dtype"`, and a tree: data that optrace can record, such as strings, lists,
-dicts and tensors.
+Such a value is *packed* as a *kind*, such as `"dtype"`, and a *tree*: data that optrace can record, such as strings,
+lists, dicts and tensors. Raising `Unsupported` makes optrace skip a recorded call, with that reason.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from .layers.distributed import wrapper_packer
 # The classes whose instances are constants of the `torch` module, such as `torch.float32` and `torch.strided`.
 _CONSTANT_CLASSES = {cls.__name__: cls for cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)}
 
-# The attributes that are empty in a new module, most of them tables of hooks. A case omits them while they are empty.
+# The attributes that are empty in a new module, most of them tables of hooks. They are not recorded while empty.
 _EMPTY_BY_DEFAULT = {name for name, value in vars(torch.nn.Module()).items() if not value}
 # The attributes in which a module keeps its parameters, buffers and children, each a dict by name.
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
@@ -39,7 +39,8 @@ def packer(cls: type) -> Callable[[Any], tuple[str, Any] | None] | None:
         return lambda size: ("size", list(size))
     if issubclass(cls, torch.nn.Module):
         return _pack_module
-    return wrapper_packer(cls)  # This is for the wrappers of distributed code, such as `DTensor`.
+    # This gives a function for the tensor wrappers of distributed code, such as `DTensor`, and None for other classes.
+    return wrapper_packer(cls)
 
 
 def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
@@ -54,7 +55,7 @@ def _pack_module(module: torch.nn.Module) -> tuple[str, Any]:
     for table in _MEMBER_TABLES:
         if table in attributes:
             members = vars(module)[table]
-            attributes[table] = list(members.keys())  # A TorchScript module's table is no dict.
+            attributes[table] = list(members.keys())  # A TorchScript module's table is not a real dict.
             attributes.update(members)
     return "module", {"class": type(module), **attributes}
 
@@ -68,7 +69,7 @@ def unpack(kind: str, tree: Any) -> Any:
             return torch.Size(tree)
         case "module":
             return _unpack_module(tree)
-        case "awaited":  # the result of a collective
+        case "awaited":  # The tree is the tensor inside an `AsyncCollectiveTensor`.
             return tree
         case "dtensor":
             raise Unsupported("a DTensor cannot be rebuilt from one rank's part")
@@ -93,9 +94,9 @@ def _unpack_module(attributes: dict[str, Any]) -> torch.nn.Module:
 
 
 def vouches_for(value: Any) -> bool:
-    """Return whether the value is harmless, so that a case may refer to it by name.
+    """Return whether a class or a function is harmless, so that a recorded call may name it.
 
-    It may refer to the layers of `torch.nn`, and to the public functions of `torch.nn.functional`, which modules often
+    The layers of `torch.nn` are harmless. So are the public functions of `torch.nn.functional`, which modules often
     keep as attributes.
     """
     if issubclass(type(value), type):
@@ -106,7 +107,7 @@ def vouches_for(value: Any) -> bool:
     if value.__module__ not in ("torch", "torch.nn.functional", "torch._C._nn") or name.startswith("_"):
         return False
     functional = vars(torch.nn.functional).get(name)
-    # `torch.relu` and its like are the same ops under other names.
-    return functional is value or (
-        type(value) is BuiltinFunctionType and bool(functional) and vars(torch).get(name) is value
-    )
+    if functional is value:
+        return True
+    # A built-in function of `torch` is the same op as the functional of its name, as `torch.relu` is.
+    return type(value) is BuiltinFunctionType and bool(functional) and vars(torch).get(name) is value

@@ -1,9 +1,10 @@
-"""Describing a dispatcher op to optrace, from its schema and from the few facts that schemas leave out.
+"""Describing a PyTorch op to optrace, from the op's schema and from a few facts that schemas leave out.
 
-An overload is one signature of an op, such as `aten.add.Tensor`. ATen is the namespace of PyTorch's own ops.
+An *overload* is one signature of an op, such as `aten.add.Tensor`. ATen is the namespace of PyTorch's built-in ops.
 
-The description is an `Op`. Its hints give arguments and results a role: the op reads an "in", writes an "out", and does
-both to an "inout". The values of a "scratch" mean nothing, and a "context", such as a process group, is not recorded.
+The description is an `Op`. Its `hints` give arguments and results a *role*, as `Arg(role=...)`: the op reads an "in",
+writes an "out", and does both to an "inout". The values of a "scratch" mean nothing. A "context", such as a process
+group, is not recorded.
 """
 
 import re
@@ -20,12 +21,13 @@ from .namespaces import COLLECTIVE_NAMESPACES
 _RETURNS_UNINITIALISED = re.compile(
     r"(new_|_)?empty(_like|_strided|_permuted|_quantized|_affine_quantized)?|resize(_as)?_"
 )
-# These compute as little as a view does, but their schemas do not say so.
+# These ops compute nothing, like a view, but their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "record_stream")
-# These are views by their schemas, but may copy. The dispatcher sees them under inference mode.
+# These ops are views by their schemas, but may copy. Under inference mode they are not split into simpler ops.
 _MAY_COPY = ("to", "contiguous")
-# These return no tensor, and yet compute.
+# These ops return no tensor, and yet compute.
 _COMPARISONS = ("equal", "allclose")
+# The ops in these namespaces do no work for the model.
 _BOOKKEEPING_NAMESPACES = ("prim", "profiler", "optrace")
 # These ignore the old values of `self`, which are often uninitialised memory.
 _OVERWRITES_SELF = (
@@ -33,21 +35,24 @@ _OVERWRITES_SELF = (
     *("uniform_", "normal_", "random_", "bernoulli_", "exponential_"),
 )
 
-# The schemas of the distributed ops do not say which buffers are unfilled, or being filled, when the op is called.
-# In a collective they are those whose names begin with "out", and all the tensors of these ops. A broadcast is listed
-# because only one of its ranks has values.
+# The schemas of the collectives do not say which tensors have no meaningful values when the op is called. Those are the
+# arguments whose names begin with "out", and all the tensors of the ops below. A broadcast is listed because only one
+# of its ranks has values.
 _COLLECTIVES_THAT_READ_NOTHING = re.compile(
     r"(monitored_)?barrier_?|broadcast_?|i?recv.*|batch_p2p_ops|wait_tensor|_wrap_tensor_autograd"
 )
+# For each op of FSDP, which shards a model's parameters, the argument that the op only writes.
 _FSDP_OUTPUT_BUFFERS = {
     "all_gather_copy_in": "all_gather_output",
     "chunk_cat": "out",
     "copy_": "tensor",
     "split_with_sizes_copy": "out",
 }
+# An argument of one of these types gets the role "context".
 _CONTEXT_TYPES = re.compile(r"Generator|c10d\.(ProcessGroup|ReduceOp)")
 
-# Results that are partly uninitialised, or that hold a seed or a workspace: by their name, or by op and position.
+# These results get the role "scratch": they are partly uninitialised, or hold a seed or a workspace. They are listed by
+# their name in the schema, or by op and position.
 _SCRATCH_RESULT_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask")
 _SCRATCH_RESULT_POSITIONS = {
     "_ctc_loss": [1],
@@ -71,7 +76,10 @@ def name_of(overload: OpOverload) -> str:
 
 
 def op_of(overload: OpOverload, random: bool) -> Op:
-    """Return the `Op` under which calls of the overload are recorded. `random` marks their results as random."""
+    """Return the `Op` under which calls of the overload are recorded.
+
+    `random` says that their results depend on a random generator, so that they are not compared at replay.
+    """
     arguments = overload._schema.arguments
     is_aten = overload.namespace == "aten"
     return Op(
@@ -82,11 +90,12 @@ def op_of(overload: OpOverload, random: bool) -> Op:
         hints=_argument_hints(overload) | _result_hints(overload),
         random=random,
         uninitialised=_has_uninitialised_outputs(overload),  # If so, their values are not compared.
-        real_integers=True,  # Integer tensors are often indices, so generated values cannot replace the real ones.
-        # This says that the hints name every input that the op writes. But the schemas of normalisations leave out
-        # that they update their running statistics.
+        # Replay must not generate values for integer tensors, since they are often indices.
+        real_integers=True,
+        # This says that the hints name every input that the op writes. That is not so for normalisations, whose schemas
+        # leave out that they update their running statistics.
         declares_writes=is_aten and "norm" not in name_of(overload),
-        # Such an op is recorded only if the user names it.
+        # An op that is `on_request` is recorded only if the user selects it by name.
         on_request=overload.namespace in _BOOKKEEPING_NAMESPACES or (is_aten and _computes_nothing(overload)),
         framework="torch",
     )
@@ -117,9 +126,9 @@ def _has_usable_default(argument: Any) -> bool:
 
 def _has_uninitialised_outputs(overload: OpOverload) -> bool:
     if overload.namespace in COLLECTIVE_NAMESPACES:
-        return True  # a collective returns before it has filled its buffers
+        return True  # A collective returns before it has filled its buffers.
     if overload.namespace == "fsdp":
-        return name_of(overload) == "all_gather_copy_in"  # it fills only this rank's part of the buffer
+        return name_of(overload) == "all_gather_copy_in"  # It fills only this rank's part of the buffer.
     return overload.namespace == "aten" and bool(_RETURNS_UNINITIALISED.fullmatch(name_of(overload)))
 
 
@@ -157,7 +166,7 @@ def _is_written(argument: Any) -> bool:
 def _is_never_read(overload: OpOverload, argument: Any) -> bool:
     """Return whether an argument is a buffer whose values before the call mean nothing."""
     name = name_of(overload)
-    if overload.namespace == "aten":  # Only ATen promises that a keyword-only buffer is never read.
+    if overload.namespace == "aten":  # Only ATen promises that an `out=` argument is never read.
         return _is_written(argument) and (argument.is_out or name in _OVERWRITES_SELF)
     if overload.namespace == "fsdp":
         return bool(argument.name == _FSDP_OUTPUT_BUFFERS.get(name))

@@ -1,10 +1,11 @@
-"""The adapter for PyTorch's tensors, on any device.
+"""The functions by which optrace describes, reads and rebuilds PyTorch's tensors, on any device.
 
-optrace calls these functions to describe, read and rebuild tensors, as `optrace.model.protocols` specifies. The names
-that are imported as `x as x` are passed on, as further functions of this adapter.
+The protocols in `optrace.model.protocols` fix their names. The names that are imported as `x as x` are more such
+functions, which optrace looks for in this module.
 
-A `Tensor` is optrace's description of a `torch.Tensor`, and an `Array` is a NumPy array. `DTYPES` has the dtypes that
-optrace knows, by name. Raising `Unsupported` makes optrace pass over a tensor or a case, with that reason.
+A `Tensor` is optrace's description of a `torch.Tensor`, whose `traits` are its flags. An `Array` is a NumPy array.
+`DTYPES` has the dtypes that optrace knows, by name. Raising `Unsupported` makes optrace skip a tensor or a recorded
+call, with that reason.
 """
 
 import ctypes
@@ -57,31 +58,32 @@ from .watching.measuring import is_finite as is_finite
 from .watching.measuring import largest_value as largest_value
 from .watching.measuring import non_finite_figures as non_finite_figures
 
-ALIGNMENT = 64  # the CPU allocator aligns to this, so only the address modulo this is the same in every run
-_MPS_ALIGNMENT = 16  # on MPS, a storage's address is that of a small object, which `malloc` aligns only to this
-_MAX_COPIED_BYTES = 16 << 20  # larger host blocks are used in place, because a copy would touch all their pages
+ALIGNMENT = 64  # The CPU allocator aligns to this, so only an address modulo this is the same in every run.
+_MPS_ALIGNMENT = 16  # On Apple's MPS, a storage's address is that of an object which `malloc` aligns only to this.
+_MAX_COPIED_BYTES = 16 << 20  # `upload` does not copy larger host blocks, since that would touch all their pages.
 
 _SUPPORTED_CLASSES = (torch.Tensor, torch.nn.Parameter)
 # PyTorch's integers of fewer than 8 bits are only names, and do not say how a byte holds their values.
 _NAME_BY_DTYPE = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name) and DTYPES[name].bits >= 8}
-# `int31` is a dtype of Cambricon's test cases.
+# `int31` occurs in the test cases of the chip maker Cambricon, which optrace can read.
 _DTYPE_BY_NAME = {name: dtype for dtype, name in _NAME_BY_DTYPE.items()} | {"int31": torch.int32}
 
 # A view of all host memory, in which the byte at an address has the index `address - 1`. It starts at 1 because 0 is
-# the null pointer. Reading through it leaves no trace, whereas `.numpy()` makes a storage unresizable for good.
+# the null pointer. Reading through it changes nothing, whereas after `.numpy()` a storage can never be resized.
 _HOST_MEMORY = memoryview((ctypes.c_ubyte * (2**62)).from_address(1))
 
 
 def recognises(cls: type) -> bool:
     """Return whether instances of this class are PyTorch's tensors, and not wrappers such as `DTensor`."""
-    return issubclass(cls, torch.Tensor) and wrapper_packer(cls) is None  # Only wrappers have such a function.
+    # `wrapper_packer` returns a function for the class of a wrapper, and None for any other class.
+    return issubclass(cls, torch.Tensor) and wrapper_packer(cls) is None
 
 
 def locate(tensor: torch.Tensor) -> tuple[DescriptionKey, int]:
     """Return a hashable summary of all that `describe` reports, and the address of the first element or 0.
 
-    This runs for every tensor of every call. Each question to PyTorch has a cost, so those with a known answer are
-    left out, and no `torch.device` is made for the CPU.
+    This runs for every tensor of every call, and reading each attribute takes time. So it skips the attributes whose
+    values follow from others, and makes no `torch.device` for the CPU.
     """
     cls = type(tensor)
     if cls in _SUPPORTED_CLASSES:
@@ -101,7 +103,7 @@ def locate(tensor: torch.Tensor) -> tuple[DescriptionKey, int]:
             )
             return description_key, address
         except RuntimeError:
-            pass  # the tensor has no storage, or no strides
+            pass  # The tensor has no storage, or no strides.
     return (cls, describe(tensor)), 0
 
 
@@ -140,7 +142,7 @@ def _why_unsupported(tensor: torch.Tensor) -> str | None:
 
 
 def _describe_unsupported(tensor: torch.Tensor, reason: str) -> Tensor:
-    """Return as much of a description as fits. A symbolic size becomes 0, and an unknown dtype becomes uint8."""
+    """Describe a tensor that cannot be rebuilt. A symbolic size becomes 0, and an unknown dtype becomes uint8."""
     sizes = () if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
     shape = tuple(size if type(size) is int else 0 for size in sizes)
     dtype = _NAME_BY_DTYPE.get(tensor.dtype, "uint8")
@@ -148,7 +150,7 @@ def _describe_unsupported(tensor: torch.Tensor, reason: str) -> Tensor:
 
 
 def _traits_of(tensor: torch.Tensor) -> tuple[Trait, ...]:
-    """Return the names of the tensor's flags that are set, among those that replay restores."""
+    """Return the names of the tensor's flags that are set, among the flags that a rebuilt tensor gets too."""
     flags: dict[Trait, bool] = {
         "conj": tensor.is_complex() and tensor.is_conj(),
         "neg": tensor.is_neg(),
@@ -164,13 +166,16 @@ def borrow(tensor: torch.Tensor, size: int) -> memoryview | None:
     try:
         start = tensor.data_ptr() - 1
     except RuntimeError:
-        return None  # the tensor has no storage
+        return None  # The tensor has no storage.
     is_in_storage = start > 0 and tensor.storage_offset() * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
     return _HOST_MEMORY[start : start + size] if is_in_storage else None
 
 
 def read(tensor: torch.Tensor) -> Array:
-    """Return the tensor's raw elements: a view of them if they are on the CPU, and else a copy."""
+    """Return the elements as they are in memory, with no lazy conjugation or negation applied.
+
+    The result is a view if the tensor is on the CPU, and otherwise a copy.
+    """
     if not has_own_memory(tensor):
         raise Unsupported("a tensor under vmap, grad or another transform has no memory of its own")
     dtype = numpy_dtype(_NAME_BY_DTYPE[tensor.dtype])
@@ -190,7 +195,10 @@ def read(tensor: torch.Tensor) -> Array:
 
 
 def _span_and_strides(tensor: torch.Tensor, itemsize: int) -> tuple[int, list[int] | None]:
-    """Return the bytes from the first element to the end of the last, and the strides in bytes or None if row-major."""
+    """Return the number of bytes from the first element to the end of the last, and the strides in bytes.
+
+    The strides are None if the tensor is contiguous.
+    """
     if tensor.is_contiguous():
         return tensor.numel() * itemsize, None
     byte_strides = [stride * itemsize for stride in tensor.stride()]
@@ -217,10 +225,14 @@ def _download(tensor: torch.Tensor) -> Array:
 
 
 def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
-    """Return a tensor of these bytes on the device. If `shared`, another framework views the same host memory."""
+    """Return a tensor of these bytes on the device.
+
+    With `shared`, a tensor on the CPU uses this very memory, because something else views it too.
+    """
     storage = torch.from_numpy(memory)
     if device == "cpu":
-        # A copy is better where possible: `out=` arguments get resized, and only PyTorch's own memory can be.
+        # A copy is better where possible: an op may resize an `out=` argument, and PyTorch can resize only memory that
+        # it has allocated.
         return storage if shared or memory.size > _MAX_COPIED_BYTES else storage.clone()
     try:
         return storage.to(device)
@@ -232,7 +244,7 @@ def upload(memory: Array, device: str, shared: bool) -> torch.Tensor:
 
 
 def overwrite(storage: torch.Tensor, memory: Array, views: list[torch.Tensor]) -> None:
-    """Copy these bytes into `storage`, and count that as an in-place change of each view, as `copy_` on it would."""
+    """Copy these bytes into `storage`, and tell autograd that each of its `views` was changed in place."""
     storage.copy_(torch.from_numpy(memory))
     for tensor in views:
         torch.autograd.graph.increment_version(tensor)
@@ -249,7 +261,7 @@ def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor
     start_in_memory = int(storage.storage_offset()) * storage.itemsize + start
     offset, spare_bytes = divmod(start_in_memory, description.itemsize)
     if spare_bytes:
-        memory = memory[spare_bytes:]  # PyTorch counts a view's offset in whole elements
+        memory = memory[spare_bytes:]  # PyTorch counts a view's offset in whole elements.
     try:
         tensor = storage.new_empty(0, dtype=_DTYPE_BY_NAME[description.dtype])
     except TypeError as error:  # MPS has no float64.
@@ -259,7 +271,7 @@ def view(storage: torch.Tensor, description: Tensor, start: int) -> torch.Tensor
 
 
 def _with_traits(tensor: torch.Tensor, traits: tuple[Trait, ...]) -> torch.Tensor:
-    """Return the tensor with its recorded flags set: lazy conjugation and negation, and its part in autograd."""
+    """Return the tensor with its recorded flags set: lazy conjugation and negation, and those of autograd."""
     torch._C._set_conj(tensor, "conj" in traits)
     torch._C._set_neg(tensor, "neg" in traits)
     if "parameter" in traits:

@@ -1,11 +1,12 @@
-"""Addresses that a kernel gets as integers, such as the table of `data_ptr()` values of a grouped matrix product.
+"""Recording addresses that a Triton kernel gets as integers, such as a table of `data_ptr()` values.
 
-An address means nothing in another process. So a case keeps the tensor that it points into, called its target, and the
-offset in bytes. Replay rebuilds the targets, and passes their new addresses.
+An address means nothing in another process. So the *case*, which is the recorded launch, keeps the offset in bytes and
+the *target*: the tensor into which the address points. At replay the targets are rebuilt, and the kernel gets their new
+addresses. A *live* tensor is one that exists in this process.
 
-An integer counts as an address if it lies in the range that addresses have. An argument is recorded in this way only
-if each such integer in it points into a live tensor, so large seeds and hashes stay what they are.
-Otherwise a case has the integers themselves, and any address among them is stale at replay.
+An integer looks like an address if it lies in the range that addresses have. An argument is recorded with targets only
+if each such integer in it points into a live tensor, so large seeds and hashes stay as they are. Otherwise the case
+keeps the integers themselves. Any real address among them is then *stale* at replay: it points into no tensor.
 """
 
 import gc
@@ -22,13 +23,13 @@ from optrace import Unsupported, register_type
 from optrace.adapter_api import BoundedCache
 from optrace.model.protocols import Array
 
-_ADDRESSES = range(1 << 32, 1 << 57)
-_HOST_ADDRESSES = range(1 << 22, 1 << 57)  # The heap of some builds of Python starts this low.
+_ADDRESSES = range(1 << 32, 1 << 57)  # the integers that look like addresses
+_HOST_ADDRESSES = range(1 << 22, 1 << 57)  # the same in a tensor on the CPU, whose heap may start this low
 _UNMISTAKABLE_ADDRESSES = range(1 << 40, 1 << 57)  # No index or size is this large.
-_TABLE_DTYPES = ("int64", "uint64")
+_TABLE_DTYPES = ("int64", "uint64")  # A tensor of these dtypes may be a table of addresses.
 
-# The tensors and integers that are known to have no stale address. Remembering them keeps the slow check out of the
-# launches that are timed. A `BoundedCache` is a dict that is emptied when it is full.
+# The tensors and integers that are known to have no stale address. Remembering them keeps the slow check out of
+# launches that a benchmark times. A `BoundedCache` is a dict that is emptied when it is full.
 _checked_tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by their `id`
 _rebuilt_addresses: BoundedCache[int, bool] = BoundedCache(4096)
 
@@ -43,10 +44,10 @@ class _TargetSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class AddressArgument:
-    """An integer or a tensor of integers that has addresses, and the `fields` that a case keeps in its place."""
+    """A wrapper for a kernel's argument that has addresses: an integer, or a tensor of integers."""
 
     original: Any
-    fields: dict[str, Any]
+    fields: dict[str, Any]  # what a case keeps in place of the original: the targets and the offsets
 
 
 def register_address_type() -> None:
@@ -55,21 +56,21 @@ def register_address_type() -> None:
     register_type(AddressArgument, lambda argument: argument.fields, _rebuild, "triton.addresses")
 
 
-def with_targets(value: Any) -> Any:
+def wrap_addresses(value: Any) -> Any:
     """Return a kernel's argument, with an `AddressArgument` in place of each part of it that has addresses."""
     if type(value) is tuple:
-        return tuple(map(with_targets, value))
+        return tuple(map(wrap_addresses, value))
     integers = _integers_in(value)
     if integers is None:
         return value
     spans = _find_targets(_within(integers, _address_range(value)))
-    return AddressArgument(value, _describe(value, integers, spans)) if spans else value
+    return AddressArgument(value, _fields_to_record(value, integers, spans)) if spans else value
 
 
-def without_targets(value: Any) -> Any:
-    """Return the argument that `with_targets` was given."""
+def unwrap_addresses(value: Any) -> Any:
+    """Return the argument that `wrap_addresses` was given."""
     if type(value) is tuple:
-        return tuple(map(without_targets, value))
+        return tuple(map(unwrap_addresses, value))
     return value.original if type(value) is AddressArgument else value
 
 
@@ -90,14 +91,19 @@ def has_stale_addresses(value: Any) -> bool:
 
 
 def tensor_at(address: int) -> Any:
-    """Return a live tensor that starts at this address, or the rest of a contiguous one around it, or None."""
+    """Return a tensor that starts at this address, or None.
+
+    It is a live tensor, or the part of a contiguous live tensor from this address to its end.
+    """
     span = _find_targets([address]).get(address)
     if span is None:
         return None
     if span.start == address:
         return span.tensor
-    skipped, spare_bytes = divmod(address - span.start, span.tensor.itemsize)
-    return span.tensor.detach().view(-1)[skipped:] if span.tensor.is_contiguous() and not spare_bytes else None
+    skipped_elements, spare_bytes = divmod(address - span.start, span.tensor.itemsize)
+    if not span.tensor.is_contiguous() or spare_bytes:
+        return None
+    return span.tensor.detach().view(-1)[skipped_elements:]
 
 
 def _tensor_classes() -> tuple[type, ...]:
@@ -106,7 +112,7 @@ def _tensor_classes() -> tuple[type, ...]:
 
 
 def _integers_in(value: Any) -> Array | None:
-    """Return the values of a large integer or of a tensor of 64-bit integers. For any other value, return None."""
+    """Return the values of an integer that looks like an address, or of a tensor of 64-bit integers, or else None."""
     if type(value) is int:
         return np.array(value) if value in _ADDRESSES else None
     if type(value) not in _tensor_classes() or _dtype_name(value) not in _TABLE_DTYPES:
@@ -115,7 +121,7 @@ def _integers_in(value: Any) -> Array | None:
         return None  # A read would break the CUDA graph.
     try:
         return np.asarray(value.to("cpu", copy=True))
-    except (RuntimeError, TypeError):  # It has no values, or its device has failed. The launch will say so.
+    except (RuntimeError, TypeError):  # It has no values, or its device has failed. The launch will raise too.
         return None
 
 
@@ -133,7 +139,7 @@ def _within(integers: Array, bounds: range) -> list[int]:
 
 
 def _find_targets(addresses: list[int]) -> dict[int, _TargetSpan]:
-    """Return the largest live tensor around each address. If any address lies in none, return an empty dict."""
+    """Return the span of the largest live tensor around each address. If any address has none, return `{}`."""
     spans = _outermost_spans() if addresses else []
     targets = {}
     for address in addresses:
@@ -168,8 +174,11 @@ def _span_bytes(tensor: Any) -> int:
     return int((last_element + 1) * tensor.itemsize)
 
 
-def _describe(value: Any, integers: Array, spans: dict[int, _TargetSpan]) -> dict[str, Any]:
-    """Return what a case keeps of an argument. Each address in `entries` is a target's number and an offset."""
+def _fields_to_record(value: Any, integers: Array, spans: dict[int, _TargetSpan]) -> dict[str, Any]:
+    """Return what a case keeps of an argument, given its integers and the span around each address among them.
+
+    `entries` has an item for each integer. For an address, that is its target's index in `targets`, and an offset.
+    """
     targets = {span.start: span.tensor for span in spans.values()}
     numbers = {start: number for number, start in enumerate(targets)}
     entries = []
@@ -183,7 +192,10 @@ def _describe(value: Any, integers: Array, spans: dict[int, _TargetSpan]) -> dic
 
 
 def _rebuild(fields: dict[str, Any]) -> Any:
-    """Return the integer or the tensor, with the addresses of the rebuilt targets. A tensor also gets `.targets`."""
+    """Return the integer or the tensor of integers, with the addresses of the rebuilt targets.
+
+    A tensor also gets the attribute `targets`, which lists those targets.
+    """
     targets = fields["targets"]
     if not all(type(target) in _tensor_classes() for target in targets):
         raise Unsupported("addresses can be rebuilt only for PyTorch's tensors")
@@ -201,6 +213,7 @@ def _rebuild(fields: dict[str, Any]) -> Any:
 
 
 def _integer_of(entry: int | list[int], targets: list[Any]) -> int:
+    """Return the integer that an item of `entries` stands for."""
     if isinstance(entry, int):
         return entry
     number, offset = entry

@@ -1,14 +1,14 @@
-"""Recording the arguments that are Triton's own: dtypes, constants, jitted functions and reinterpreted tensors.
+"""Recording arguments of Triton's own types: dtypes, constants, jitted functions and reinterpreted tensors.
 
 `register_type` takes a class, a function that turns an instance into values that optrace can record, a function that
-turns those back, and the name by which cases know the class.
+turns those values back, and the name that the class has in recordings.
 """
 
 from types import FunctionType
 from typing import Any
 
 import triton.language as tl
-import triton.tools.tensor_descriptor  # noqa: F401  (a case can rebuild only classes whose module is imported)
+import triton.tools.tensor_descriptor  # noqa: F401  (optrace rebuilds only classes whose module is imported)
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITCallable, KernelInterface, TensorWrapper
 
@@ -25,7 +25,8 @@ def register_argument_types() -> None:
         lambda fields: TensorWrapper(**fields),
         "triton.reinterpret",
     )
-    # A jitted function is recorded as the name of its Python function. At replay, that name finds the jitted one.
+    # A jitted function is recorded as the name of its Python function. At replay, looking that name up gives the jitted
+    # function, so nothing has to be turned back.
     for cls in (InterpretedFunction, *_with_subclasses(JITCallable)):
         register_type(cls, lambda jitted: jitted.fn, lambda jitted: jitted, "triton.function")
 
@@ -38,7 +39,10 @@ def _with_subclasses(cls: Any) -> list[type]:
 
 
 def vouches_for(value: Any) -> bool:
-    """Return whether the value is a function of `triton.language`, such as `tl.exp`, which a case may name."""
+    """Return whether the value is harmless, so that a recorded launch may name it.
+
+    Only the functions of `triton.language`, such as `tl.exp`, count as harmless.
+    """
     if issubclass(type(value), KernelInterface):
         return bool(value.fn.__module__.startswith("triton.language."))
     return type(value) is FunctionType and tl.core.is_builtin(value)

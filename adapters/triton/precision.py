@@ -1,7 +1,10 @@
-"""Finding out whether launches multiply float32 in TF32, as `tl.dot` does by default on CUDA.
+"""Finding out whether launches multiply float32 values in TF32, as `tl.dot` does by default on CUDA.
 
-The compiled code tells, so `input_precision`, `TRITON_F32_DEFAULT` and the kind of GPU all count. The interpreter
-compiles nothing, and computes in float32. The GPU cuts the last bits off each factor, and Triton does not round first.
+This is read from the compiled code, so it reflects `input_precision`, `TRITON_F32_DEFAULT` and the kind of GPU.
+Triton's interpreter compiles nothing, and computes in float32.
+
+optrace calls this precision "truncated_tfloat32", because the GPU cuts the last bits off each factor, and Triton does
+not round the factors first.
 """
 
 import gc
@@ -18,7 +21,8 @@ _TF32 = "truncated_tfloat32"
 _DOT_IN_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]+xf32>")
 
 _original_launch_metadata = CompiledKernel.launch_metadata  # Triton calls this method for each launch.
-# The set to fill for each `with` block that is open. All threads share this, since autograd launches from its own.
+# the set to fill for each `with` block of `noting_compute_dtypes` that is running. All threads share this, since
+# autograd launches kernels from threads of its own.
 _dtypes_by_open_block: dict[object, set[str]] = {}
 _uses_tf32_by_kernel: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -35,33 +39,33 @@ def noting_compute_dtypes(dtypes: set[str]) -> Iterator[None]:
         del _dtypes_by_open_block[block]
         if not _dtypes_by_open_block:
             CompiledKernel.launch_metadata = _original_launch_metadata
-        if _dtypes_by_open_block:  # Another thread may have opened one just before the method was restored.
+        if _dtypes_by_open_block:  # Another thread may have entered a block just before the method was restored.
             CompiledKernel.launch_metadata = _noting_launch_metadata
 
 
 def compute_dtypes_so_far() -> set[str]:
-    """Return `truncated_tfloat32` in a set if this process has compiled a kernel that uses TF32."""
-    # Each instance refers to its class.
+    """Return `{"truncated_tfloat32"}` if this process has compiled a kernel that uses TF32, or else an empty set."""
+    # Each instance refers to its class, so this finds all compiled kernels.
     kernels = [referrer for referrer in gc.get_referrers(CompiledKernel) if type(referrer) is CompiledKernel]
     return {_TF32} if any(map(_uses_tf32, kernels)) else set()
 
 
-def note_launch(compiled: Any) -> None:
-    """Tell the open blocks of `noting_compute_dtypes` that this compiled kernel is being launched."""
+def note_precision_of_launch(compiled: Any) -> None:
+    """Add "truncated_tfloat32" to the set of each running `noting_compute_dtypes` block, if this kernel uses TF32."""
     if _dtypes_by_open_block and _uses_tf32(compiled):
         for dtypes in list(_dtypes_by_open_block.values()):
             dtypes.add(_TF32)
 
 
 def _noting_launch_metadata(compiled: Any, *args: Any) -> Any:
-    note_launch(compiled)
+    note_precision_of_launch(compiled)
     return _original_launch_metadata(compiled, *args)
 
 
 def _uses_tf32(compiled: Any) -> bool:
     if compiled not in _uses_tf32_by_kernel:
         code_by_stage = getattr(compiled, "asm", {})  # A kernel that failed to load may have none.
-        is_asked_for = _DOT_IN_TF32.search(code_by_stage.get("ttir", "")) is not None
-        # Only code for CUDA has PTX, and only a GPU that has TF32 gets its instructions.
-        _uses_tf32_by_kernel[compiled] = is_asked_for and ".tf32" in code_by_stage.get("ptx", "")
+        asks_for_tf32 = _DOT_IN_TF32.search(code_by_stage.get("ttir", "")) is not None
+        # Only code for CUDA has PTX, and the PTX has TF32 instructions only if the GPU supports them.
+        _uses_tf32_by_kernel[compiled] = asks_for_tf32 and ".tf32" in code_by_stage.get("ptx", "")
     return _uses_tf32_by_kernel[compiled]

@@ -1,8 +1,8 @@
-"""Launching a kernel with the arguments, the grid and the options of a case.
+"""Launching a Triton kernel with the arguments, the grid and the options of a *case*, which is a recorded launch.
 
 A `triton.jit` kernel may lie inside wrappers: autotuners and heuristics. A case has the values that the recorded
-kernel's wrappers chose, and its grid fits those values. So replay launches the inner kernel and tunes nothing, but it
-does the rest of what the wrappers would do. `optrace bench` times all of this, so whatever is slow is cached.
+kernel's wrappers chose, and its grid fits those values. So the inner kernel is launched without any tuning, but the
+rest of the wrappers' work is still done. Benchmarks time this code, so whatever is slow is cached.
 
 A *stale* address is an integer argument that pointed to memory in the recorded process, and points to no tensor here.
 """
@@ -27,23 +27,23 @@ from .addresses import has_stale_addresses
 _CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
-def layers_of(kernel: Any) -> list[Any]:
+def wrappers_and_kernel(kernel: Any) -> list[Any]:
     """Return the kernel's wrappers from the outside in, and last the `triton.jit` kernel."""
-    layers = [kernel]
-    while isinstance(layers[-1].fn, KernelInterface):
-        layers.append(layers[-1].fn)
-    return layers
+    chain = [kernel]
+    while isinstance(chain[-1].fn, KernelInterface):
+        chain.append(chain[-1].fn)
+    return chain
 
 
 def launcher(kernel: Any) -> Function:
     """Return a function that launches the kernel. It takes a case's arguments, grid and launch options."""
-    *wrappers, inner_kernel = layers_of(kernel)
-    makes_pointers = _makes_pointers(inner_kernel, set())
+    *wrappers, inner_kernel = wrappers_and_kernel(kernel)
+    casts_to_pointers = _casts_to_pointers(inner_kernel, visited=set())
 
     def launch_case(*args: Any, grid: Any, **keywords: Any) -> None:
         positional = dict(zip(inner_kernel.arg_names, args, strict=False))
         arguments = _usable_keywords(inner_kernel, keywords) | positional
-        if makes_pointers:
+        if casts_to_pointers:  # Only then can the kernel use an integer as an address.
             _refuse_stale_addresses(arguments)
         for wrapper in wrappers:
             if isinstance(wrapper, Autotuner):
@@ -58,7 +58,7 @@ def launcher(kernel: Any) -> Function:
 
 
 def _usable_keywords(kernel: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords that are parameters of the kernel, or harmless options that this GPU's compiler knows."""
+    """Return the keywords that are parameters of the kernel, or are harmless options known to this GPU's compiler."""
     known_options = _CONFIG_OPTIONS if isinstance(kernel, InterpretedFunction) else _compiler_options()
     return {
         name: value
@@ -87,7 +87,7 @@ def _is_harmless_option(value: Any) -> bool:
 
 
 def _apply_nearest_config(autotuner: Any, arguments: dict[str, Any]) -> None:
-    """Take the config that best fits the arguments, add from it what they lack, and run its `pre_hook`."""
+    """Choose the config that best fits the arguments, add its values where they have none, and run its `pre_hook`."""
     config = _nearest_config(autotuner, tuple(map(arguments.get, _tuned_names(autotuner))))
     for name, value in config.all_kwargs().items():
         arguments.setdefault(name, value)
@@ -113,7 +113,7 @@ def _nearest_config(autotuner: Any, tuned_values: tuple[Any, ...]) -> Any:
 
 
 def _apply_heuristics(heuristics: Any, arguments: dict[str, Any]) -> None:
-    """Let the heuristics choose their values again. A recorded integer stays, since the grid may depend on it."""
+    """Let the heuristics choose their values again. A recorded integer is kept, since the grid may depend on it."""
     for name, choose in heuristics.values.items():
         if type(arguments.get(name)) is not int:
             arguments[name] = choose(dict(arguments))
@@ -126,19 +126,19 @@ def _refuse_stale_addresses(arguments: dict[str, Any]) -> None:
             raise Unsupported(f"{name} has addresses of the recorded process, and the case lacks what they point to")
 
 
-def _makes_pointers(kernel: Any, visited: set[Function]) -> bool:
+def _casts_to_pointers(kernel: Any, visited: set[Function]) -> bool:
     """Return whether the kernel, or a jitted function that it calls by name, uses `tl.pointer_type`."""
-    function = layers_of(kernel)[-1].fn
+    function = wrappers_and_kernel(kernel)[-1].fn
     if function in visited:
         return False
     visited.add(function)
     names = function.__code__.co_names
     callees = [value for value in map(function.__globals__.get, names) if isinstance(value, KernelInterface)]
-    return "pointer_type" in names or any(_makes_pointers(callee, visited) for callee in callees)
+    return "pointer_type" in names or any(_casts_to_pointers(callee, visited) for callee in callees)
 
 
 def _launch_with_allocator(launch: Function, args: list[Any], kwargs: dict[str, Any]) -> None:
-    """Launch with an allocator, which the recorded program set if its kernel makes tensor descriptors.
+    """Set Triton's allocator, and launch. A kernel that makes tensor descriptors needs an allocator for workspace.
 
     Triton keeps the allocator in a context variable, so call this in a copy of the context.
     """

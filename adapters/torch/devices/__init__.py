@@ -1,1 +1,1 @@
-"""What PyTorch's accelerators need and its CPU does not: waiting, a current device, and ops that only some have."""
+"""Support for PyTorch's accelerators: waiting for them, reading their memory, and running ops that only some have."""

@@ -1,7 +1,9 @@
-"""ATen ops whose arguments follow other conventions on the CPU than on CUDA.
+"""Running PyTorch's built-in ops on arguments that were recorded on another kind of device.
 
-A forward op saves values for its backward op, such as the means of a normalisation. Devices differ in which of these
-they save, and in their dtypes. A `Record` is the content of a case, and an overload is one signature of an op.
+Some arguments follow other conventions on the CPU than on CUDA. For example, a forward op saves values for its backward
+op, such as the means of a normalisation. Devices differ in which of these they save, and in their dtypes.
+
+A `Record` describes one recorded call. An *overload* is one signature of an op.
 """
 
 from collections.abc import Callable
@@ -15,14 +17,16 @@ from optrace.adapter_api import replace, tensor_names
 from optrace.model.protocols import Record
 
 _NARROW_FLOATS = (torch.float16, torch.bfloat16)
-_HOST_ARGUMENTS = ("batch_sizes", "scalars", "tensor_indices_or_sections")  # on the CPU, in any op that has them
+# A tensor argument with one of these names must be on the CPU, whatever the device of the other tensors.
+_HOST_ARGUMENTS = ("batch_sizes", "scalars", "tensor_indices_or_sections")
+# These arguments of a normalisation's backward op are statistics that its forward op has saved.
 _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 
 
 def with_portable_arguments(record: Record) -> Record:
-    """Return the record with its host-only tensors marked as such, and with no request for pinned host memory.
+    """Return the record with a mark on each tensor that must stay on the CPU, and with no request for pinned memory.
 
-    The mark is `"host"` among the flags (`traits`) in a tensor's description. Replay keeps such a tensor on the CPU.
+    The mark is `"host"` among the flags (`traits`) in the tensor's description.
     """
     if record.kwargs.get("pin_memory"):
         record = replace(record, kwargs=record.kwargs | {"pin_memory": False})
@@ -35,7 +39,7 @@ def with_portable_arguments(record: Record) -> Record:
 
 
 def _softmax(overload: OpOverload, arguments: dict[str, Any]) -> Any:
-    """Run a softmax. Only CUDA's can turn float16 into float32 by itself."""
+    """Run a softmax. Only CUDA's kernel supports `half_to_float`, so the input is converted here instead."""
     values = arguments["self"]
     if arguments["half_to_float"] and values.dtype in _NARROW_FLOATS:
         values = values.float()
@@ -58,11 +62,13 @@ def _norm_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
     values, weight = arguments["input"], arguments["weight"]
     if values.dtype not in _NARROW_FLOATS:
         return overload(*arguments.values())
-    if _saves_float32_statistics("normalized_shape" in arguments, values.device, values.dtype):
+    is_layer_norm = "normalized_shape" in arguments
+    if _saves_float32_statistics(is_layer_norm, values.device, values.dtype):
         return overload(*[_as_float32(value) if name in _STATISTICS else value for name, value in arguments.items()])
     if all(arguments[name].dtype != torch.float32 for name in _STATISTICS if arguments.get(name) is not None):
         return overload(*arguments.values())
-    # Rounding the statistics would change the answer, so all else is widened instead.
+    # The statistics are float32, and this device wants 16 bits. Rounding them would change the answer, so all the
+    # other tensors are converted to float32 instead.
     gradients = overload(*map(_as_float32, arguments.values()))
     parameter_dtype = values.dtype if weight is None else weight.dtype
     dtypes = (values.dtype, parameter_dtype, parameter_dtype)
@@ -84,8 +90,9 @@ def _as_float32(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in _NARROW_FLOATS else value
 
 
-# For each op, a function that runs it on arguments that another kind of device made. They come by name, in order.
-CONVERTING_CALLS: dict[str, Callable[[OpOverload, dict[str, Any]], Any]] = {
+# For each op, a function that runs it on arguments from another kind of device. The function gets the overload, and a
+# dict with all the arguments by name, in the order of the op's schema.
+CONVERTING_CALL_BY_OP: dict[str, Callable[[OpOverload, dict[str, Any]], Any]] = {
     "aten._softmax.default": _softmax,
     "aten._log_softmax.default": _softmax,
     "aten._softmax_backward_data.default": _softmax_backward,

@@ -1,4 +1,4 @@
-"""The current device, on which Triton and CUDA extensions launch their kernels wherever the tensors are."""
+"""PyTorch's current device. Triton and CUDA extensions launch kernels there, even if the tensors are elsewhere."""
 
 from contextlib import AbstractContextManager
 
@@ -6,12 +6,15 @@ import torch
 
 
 def using_device(device: str) -> AbstractContextManager[object]:
-    """Return a context manager within which this is the current device. A name with no index changes nothing."""
+    """Return a context manager within which this is the current device. A name like "cuda" alone changes nothing."""
     return torch.accelerator.device_index(torch.device(device).index)
 
 
 def started_devices() -> list[str]:
-    """Return the accelerator's name if this process has begun to use it. Asking does not start it."""
+    """Return a list with the accelerator's name if this process has initialised it, or else an empty list.
+
+    Asking does not initialise the accelerator.
+    """
     accelerator = torch.accelerator.current_accelerator()
     backend = getattr(torch, accelerator.type, None) if accelerator else None
     is_initialized = getattr(backend, "is_initialized", None)

@@ -1,8 +1,8 @@
-"""Filling a device's new tensors with poison: one byte everywhere, in place of whatever the memory held before.
+"""Filling each new tensor on a device with one repeated byte, the *poison*, so that uninitialised memory shows.
 
-The device's own kernels for `empty`, `empty_strided` and `resize_` are wrapped for a while. `empty_like`, `new_empty`
-and the like end in these, from any thread, and also from C++ extensions and custom ops. A dispatch mode would miss some
-of those, and would change the paths that PyTorch and its compiler take.
+The device's own kernels for `empty`, `empty_strided` and `resize_` are wrapped during a `with` block. Other
+allocations, such as `empty_like` and `new_empty`, call these kernels, from any thread, and also from C++ extensions and
+custom ops. A dispatch mode would miss some of those, and would change the paths that PyTorch and its compiler take.
 """
 
 import warnings
@@ -17,7 +17,7 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 
 @contextmanager
 def filling_allocations(device: str, byte: int) -> Iterator[None]:
-    """Fill the memory of each tensor that is allocated on this kind of device, until the `with` block ends."""
+    """Fill each tensor that is allocated on this kind of device with `byte`, until the `with` block ends."""
     dispatch_key = torch._C._dispatch_key_for_device(torch.device(device).type)
     wrappers = {"empty.memory_format": _allocate, "empty_strided": _allocate, "resize_": _resize}
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -50,6 +50,6 @@ def _fill_storage(tensor: torch.Tensor, start: int, byte: int) -> None:
             torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, (size,), (1,)).fill_(byte)
 
 
-# A compiled kernel may reach the wrappers between two of its graphs. PyTorch's compiler must not trace them then.
+# A function that `torch.compile` made may call the wrappers between two graphs. This keeps the compiler out of them.
 for _wrapper in (_allocate, _resize):
     set_code_exec_strategy(_wrapper.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

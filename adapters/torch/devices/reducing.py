@@ -1,7 +1,6 @@
-"""The operations with which optrace reduces a tensor on its device, for `--stats`.
+"""The operations with which optrace summarises a tensor on its own device, for the option `--stats`.
 
-That option logs a few numbers, such as sums, for each result. `DeviceReducing` and `ArrayMath` in
-`optrace.model.protocols` specify the operations. An `Array` is a NumPy array.
+That option logs a few numbers, such as sums, for each result. An `Array` is a NumPy array.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,19 +20,22 @@ from .waiting import is_capturing_graph
 
 @dataclass(frozen=True)
 class TorchMath:
-    """The operations on the tensors of one device."""
+    """The array operations that each framework spells differently, for the tensors of one device."""
 
     device: torch.device
-    piece_size: int = 1 << 22  # The temporary tensors of such a piece take about 100 MB.
-    dtype_for_integer_sums: str = "float32"  # MPS has no float64.
+    # how many values to work on at once. The temporary tensors for that many take about 100 MB.
+    piece_size: int = 1 << 22
+    dtype_for_integer_sums: str = "float32"  # Apple's MPS has no float64.
 
     def cast(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         return array.to(getattr(torch, dtype))
 
     def bits_of(self, floats: torch.Tensor) -> torch.Tensor:
+        """Return the bits of the floats, as signed integers of the same size."""
         return floats.view(torch.int32 if floats.itemsize == 4 else torch.int64)
 
     def pad(self, vector: torch.Tensor, before: int, after: int) -> torch.Tensor:
+        """Return the vector with this many zeros before it and after it."""
         return torch.constant_pad_nd(vector, (before, after))
 
     def dot(self, array: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
@@ -47,18 +49,25 @@ class TorchMath:
         return flags.sum()
 
     def join(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return the elements of all the tensors as one vector."""
         return torch.cat([array.reshape(-1) for array in arrays])
 
     def upload(self, array: Array) -> torch.Tensor:
+        """Return a NumPy array as a tensor on the device."""
         return torch.from_numpy(array).to(self.device)
 
     def download(self, arrays: Sequence[torch.Tensor]) -> Array:
+        """Return the elements of all the tensors as one NumPy vector on the host."""
         return np.asarray(self.join(arrays).cpu().numpy())
 
 
 @contextmanager
 def computing_on(tensor: torch.Tensor) -> Iterator[tuple[TorchMath, Any]]:
-    """Give the operations for the tensor's device and its real values, and hide the block's ops from the program."""
+    """Yield the operations for the tensor's device, and the tensor's values. A complex value becomes two real ones.
+
+    The ops within the `with` block are hidden from the program's dispatch modes and from autograd. Raises `Unsupported`
+    if the tensor cannot be read.
+    """
     if not has_own_memory(tensor) or not tensor.untyped_storage().nbytes():
         raise Unsupported("it has no memory of its own")
     if is_capturing_graph(tensor):  # a CUDA graph, or another device's equivalent

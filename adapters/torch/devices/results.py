@@ -1,12 +1,13 @@
-"""The results of ATen ops that differ between devices, though each device is right.
+"""The results of PyTorch's built-in ops that may differ between devices, although each device is right.
 
 A forward op saves values for its backward op, such as the means of a normalisation. Devices differ in which of these
-they save, and in their dtypes. A `Record` is the content of a case. This module does not import PyTorch.
+they save, and in their dtypes. A `Record` describes one recorded call. This module does not import PyTorch.
 """
 
 from optrace.model.protocols import Record, ResultFreedom
 
 _BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "cudnn_batch_norm")
+# These batch norms never train, so they compute no statistics.
 _FROZEN_BATCH_NORMS = ("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
 _MAX_MODE = 2  # the `mode` of an embedding bag that takes maxima
 
@@ -25,16 +26,16 @@ _UNUSED_RESULTS = {
 
 
 def free_results(record: Record) -> dict[int, ResultFreedom]:
-    """Return how each result that depends on the device may differ, by its position.
+    """Return the *freedom* of each result that depends on the device: how it may differ. The key is its position.
 
-    An "unused" result may be anything. One with "precision" may be float32 on one device, and have the narrower dtype
-    of the inputs on another.
+    An "unused" result may be anything. A result with the freedom "precision" may be float32 on one device, and have the
+    narrower dtype of the inputs on another.
     """
     name = record.op.split(".")[1]
     arguments = record.params | dict(record.named_arguments)  # `params` has the defaults that the call did not pass.
     freedoms: dict[int, ResultFreedom] = dict.fromkeys(_UNUSED_RESULTS.get(name, ()), "unused")
     if name in _FROZEN_BATCH_NORMS or (name in _BATCH_NORMS and arguments.get("training") is False):
-        freedoms |= {1: "unused", 2: "unused"}
+        freedoms |= {1: "unused", 2: "unused"}  # These two are the saved mean and inverse standard deviation.
     elif name in _BATCH_NORMS or name == "native_layer_norm":
         freedoms |= {1: "precision", 2: "precision"}
     elif name == "_embedding_bag":

@@ -14,19 +14,19 @@ from optrace.model.protocols import Array
 from .memory import has_own_memory
 from .waiting import is_capturing_graph
 
-# Every device can gather and scatter these dtypes, and keeps their bits. That is not so for float8 or uint16.
+# A dtype of each size in bytes that every device can gather and scatter bit for bit. float8 and uint16 would not do.
 _PLAIN_DTYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def read_rows(tensor: torch.Tensor, indices: Array) -> Array:
-    """Return a host copy of the raw elements of these rows. Raises `Unsupported` if they cannot be read."""
+    """Return a host copy of these rows, with their bits unchanged. Raises `Unsupported` if they cannot be read."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         rows = _raw_view(tensor)[torch.from_numpy(indices).to(tensor.device)].contiguous().cpu()
         return rows.numpy().view(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
 
 
 def write_rows(tensor: torch.Tensor, indices: Array, rows: Array) -> None:
-    """Write back rows that `read_rows` returned. The tensor's version, which autograd checks, stays as it is."""
+    """Write back rows that `read_rows` returned. Autograd does not notice that the tensor has changed."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         raw = _raw_view(tensor)
         as_bytes = torch.from_numpy(np.array(rows, order="C").reshape(-1).view(np.uint8))
@@ -35,7 +35,10 @@ def write_rows(tensor: torch.Tensor, indices: Array, rows: Array) -> None:
 
 
 def _raw_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a new view of the tensor's elements in a plain dtype, with no flags and no part in autograd."""
+    """Return a view of the tensor's memory in a dtype of `_PLAIN_DTYPE_BY_SIZE`, detached from autograd.
+
+    The view has no flag for lazy conjugation or negation.
+    """
     if not has_own_memory(tensor):
         raise Unsupported("a tensor under vmap, grad or another transform has no memory of its own")
     if not tensor.is_cpu and is_capturing_graph(tensor):  # a CUDA graph, or another device's equivalent

@@ -1,4 +1,7 @@
-"""The threads on which autograd runs a device's backward pass, while the program's own thread waits."""
+"""Finding the program's thread from one of the threads on which autograd runs a device's backward pass.
+
+The program's thread has started the backward pass, and waits for it to end.
+"""
 
 import sys
 import traceback
@@ -8,11 +11,11 @@ import torch
 
 
 def waiting_context() -> Context | None:
-    """Return the context variables of the thread that started the backward pass which this thread is running.
+    """Return the context variables of the waiting thread, whose backward pass this thread is running.
 
-    Return None outside a backward pass. Raises `LookupError` if PyTorch does not pass the variables along: before
-    version 2.12, if the program calls autograd's engine directly, or if this backward pass was started inside another
-    one, as a reentrant checkpoint does.
+    Return None outside a backward pass. Raises `LookupError` if PyTorch has not passed the variables on. That happens
+    before PyTorch 2.12, or if the program calls autograd's engine directly, or if this backward pass was started inside
+    another one, as with reentrant activation checkpointing.
     """
     if torch._C._current_graph_task_id() < 0:
         return None

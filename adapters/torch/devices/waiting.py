@@ -21,7 +21,8 @@ def sync(tensor: torch.Tensor) -> None:
 def wait_for_stream(tensor: torch.Tensor) -> None:
     """Wait for the current stream of the tensor's device, by copying one byte of the tensor's storage to the host.
 
-    `sync` would also wait for other streams, on which a collective may be waiting for other ranks.
+    `sync` would also wait for the other streams. That could hang, because a collective on one of them may be waiting
+    for other ranks.
     """
     # A tensor under `vmap` or `grad` only wraps another one, and has no memory to copy from.
     if has_own_memory(tensor) and tensor.untyped_storage().nbytes() and not is_capturing_graph(tensor):

@@ -1,8 +1,11 @@
-"""`--hook torch`, which records every op that passes through PyTorch's dispatcher, and `--hook modules`.
+"""The options `--hook torch`, which records every op that PyTorch dispatches, and `--hook modules`.
 
-`attach` starts passing ops to the recorder. `switch` turns that off and on for one thread, and `unhooked_threads` lists
-the threads where it is off. `report_steps` reports the events that end a turn of the program's main loop.
-`running_module` gives the path of the `nn.Module` that is running.
+The second records each call of an `nn.Module`, and is in the subpackage `modules`. optrace calls these functions:
+
+- `attach` starts to pass the ops to a recorder, which runs and records them.
+- `switch` turns that off or on for one thread, and `unhooked_threads` lists the threads in which it is off.
+- `report_steps` reports the events that end a step, which is one turn of the program's main loop.
+- `running_module` returns the path of the `nn.Module` that is running, such as `layers.0`.
 """
 
 from . import modules as modules

@@ -1,7 +1,8 @@
-"""The dispatch mode that passes PyTorch's ops to the recorder.
+"""The dispatch mode that passes PyTorch's ops to a recorder.
 
-A dispatch mode is an object on a stack of each thread, to which the dispatcher hands each op. An overload is one
-signature of an op, such as `aten.add.Tensor`. A `Recorder` is the object of optrace that runs a call and records it.
+A *dispatch mode* is an object, on a stack of each thread, to which PyTorch's dispatcher hands each op. An *overload* is
+one signature of an op, such as `aten.add.Tensor`. A `Recorder` is the object of optrace that runs a call and records
+it. Dynamo is the part of `torch.compile` that traces code.
 """
 
 import sys
@@ -22,10 +23,10 @@ from optrace.model.protocols import Op, Recorder
 
 from ..schemas import op_of, randomness_switches
 from .origin import find_caller_and_module
-from .unseen import report_compiled_kernels
+from .unseen import patch_compiled_kernel_runners
 
-# PyTorch turns these keys off while a mode runs. Kernels that make lazy views inside, such as complex `pinv`, would
-# then give wrong results.
+# These dispatch keys handle lazy views, such as a tensor that is only flagged as conjugated. PyTorch turns them off
+# while a mode runs. Kernels that make such views inside, as complex `pinv` does, would then give wrong results.
 _LAZY_VIEW_KEYS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _META_DEVICE = torch.device("meta")
 
@@ -38,10 +39,10 @@ class _OverloadInfo:
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload  # kept alive, because its id is the key in `_info_by_overload_id`
         self.is_custom = overload.namespace not in ("aten", "prim", "prims")
-        # A view is made without any kernel, unless other ops make it, as those of `reshape` do.
+        # A view op calls no kernel, unless it is composed of other ops, as `reshape` is.
         is_composite = overload.is_view and overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
         self.may_call_kernels = self.is_custom or is_composite or not overload.is_view
-        # The arguments that can turn the op's randomness off. It is None if the op is never random.
+        # These are the arguments that can turn the op's randomness off, or None if the op is never random.
         self.randomness_switches = randomness_switches(overload)
         # An `Op` is optrace's description of an operator. The outputs of a `random` one are not compared at replay.
         self.deterministic_op = op_of(overload, random=False)
@@ -56,7 +57,7 @@ class _OverloadInfo:
         return self.op
 
 
-_info_by_overload_id: dict[int, _OverloadInfo] = {}  # an id is quicker to hash than an overload
+_info_by_overload_id: dict[int, _OverloadInfo] = {}  # An id is quicker to hash than an overload.
 
 
 class _RecordingMode(TorchDispatchMode):
@@ -78,7 +79,7 @@ class _RecordingMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Return False, or PyTorch would wrap `__torch_dispatch__` in code that imports Dynamo and slows each op."""
+        """Return False. Otherwise PyTorch would wrap `__torch_dispatch__` in slow code that imports Dynamo."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -91,7 +92,8 @@ class _RecordingMode(TorchDispatchMode):
                 return func(*args, **kwargs)
         info = _info_by_overload_id.get(id(func))
         if info is None:
-            if not isinstance(func, OpOverload):  # a higher-order op, such as `torch.cond`, runs with no mode on
+            # A higher-order op, such as `torch.cond`, is not an overload. The ops inside it run with no mode.
+            if not isinstance(func, OpOverload):
                 # This counts the call as not recorded, for the summary that optrace prints at exit.
                 report_missed_calls(f"the ops inside PyTorch's {func.name()}")
                 return func(*args, **kwargs)
@@ -102,23 +104,23 @@ class _RecordingMode(TorchDispatchMode):
             if info.is_custom:
                 _resume_autocast()
         op = info.op_for_call(args, kwargs) if info.randomness_switches else info.op
-        # Half of a model's calls are views, which are recorded only if the user names them (`on_request`). They skip
-        # `find_caller_and_module`, the slow search for the calling line and layer, unless gradients are on: then it
-        # must note those for the backward pass.
+        # Half of a model's calls are views, which are recorded only if the user selects them by name (`on_request`). An
+        # unwanted view skips `find_caller_and_module`, the slow search for the calling line and layer. But if gradients
+        # are on, that search must run, because it also notes the line and the layer for the backward pass.
         is_unwanted = not self.recorders or (op.on_request and not (_is_grad_enabled() or self.recorders[-1].wants(op)))
         if is_unwanted or _is_on_meta(args, kwargs):
-            return func._op(*args, **kwargs)
+            return func._op(*args, **kwargs)  # `_op` is the C++ function behind the overload.
         caller, module_path = find_caller_and_module(sys._getframe().f_back)
         return self.recorders[-1].call(op, func._op, args, kwargs, caller, module_path)
 
 
-# Dynamo must not trace the mode. Marking the code does that at no cost to each op, unlike PyTorch's own wrapper.
+# Dynamo must not trace the mode. Marking the code prevents that at no cost per op, unlike PyTorch's own wrapper.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 set_code_exec_strategy(_RecordingMode.__torch_dispatch__.__code__, _SKIP_WITH_CALLEES)
 
 
 def _is_distributed_wrapper(cls: type) -> bool:
-    """Return whether a subclass of `torch.Tensor` wraps one rank's data, as a `DTensor` or a pending result does."""
+    """Return whether a subclass of `torch.Tensor` wraps one rank's data, as `DTensor` does."""
     return cls.__module__.startswith("torch.distributed.") and hasattr(cls, "__tensor_flatten__")
 
 
@@ -148,22 +150,23 @@ _this_thread = _ThreadMode()
 
 
 def mode_of_thread() -> _RecordingMode:
+    """Return this thread's recording mode, whether or not it is on the stack."""
     return _this_thread.mode
 
 
 def _is_mode_on() -> bool:
-    """Return whether this thread's ops go to a recorder. Autograd's threads use the mode of another thread."""
+    """Return whether any recording mode is on this thread's stack. On autograd's threads it is another thread's."""
     modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
     return any(isinstance(mode, _RecordingMode) for mode in modes)
 
 
 # Compiled kernels bypass the dispatcher. While the mode is on, the summary at exit counts them as not recorded.
-report_compiled_kernels(_is_mode_on)
+patch_compiled_kernel_runners(_is_mode_on)
 
 
 @contextmanager
 def attach(recorder: Recorder, everywhere: bool) -> Iterator[None]:
-    """Hand this thread's ops to the recorder. With `everywhere`, hand it those of threads that start later too."""
+    """Within the `with` block, pass this thread's ops to the recorder. `everywhere` adds threads that start later."""
     with ExitStack() as attached:
         attached.enter_context(_attach_to_this_thread(recorder))
         if everywhere:
@@ -176,7 +179,7 @@ def _attach_to_this_thread(recorder: Recorder) -> Iterator[None]:
     mode = _this_thread.mode
     mode.recorders.append(recorder)
     if len(mode.recorders) == 1:
-        # `with mode:` would also set global flags, which stay stuck if the blocks of two threads overlap.
+        # `with mode:` would also set global flags, which are never reset if the blocks of two threads overlap.
         torch._C._push_on_torch_dispatch_stack(mode)
     try:
         yield

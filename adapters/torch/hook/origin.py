@@ -1,9 +1,10 @@
 """Finding where an op was called: the line of the user's code, and the path of the model's layer, such as `layers.0`.
 
-Both are read off the Python stack. Hooks on the modules would be simpler, but PyTorch's fast paths and its compiler
-would notice them. `find_caller_and_module` runs for every recorded op, so its usual path calls few helpers.
+Both are read off the Python stack. Hooks on the layers, which are `nn.Module`s, would be simpler, but they would turn
+off PyTorch's fast paths and affect its compiler. `find_caller_and_module` runs for every recorded op, so it usually
+calls few helpers.
 
-A node is the step of the backward pass that autograd makes for one forward op. Nodes are numbered as they are made.
+A *node* is the part of the backward pass that autograd makes for one forward op. Nodes are numbered as they are made.
 The path of an op in the backward pass ends with `BACKWARD_MARK`, which is the text "(backward)".
 """
 
@@ -20,12 +21,12 @@ from optrace.model.protocols import BACKWARD_MARK
 
 from ..layers.module_tree import modules_below
 
-_ADAPTERS = sys.modules[__name__.partition(".")[0]]  # the package that this module is part of
-_LIBRARIES = (torch, optrace, _ADAPTERS)
+_THIS_PACKAGE = sys.modules[__name__.partition(".")[0]]  # the top-level package that this file is part of
+_LIBRARIES = (torch, optrace, _THIS_PACKAGE)  # Their frames do not count as the user's code.
 _LIBRARY_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in _LIBRARIES)
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of the module `self`
-_BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__  # a frame with this code runs a backward pass
-_NAMES_OF_MODULE_FRAMES = frozenset(["forward", _MODULE_CALL.co_name])
+_MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__  # Its frame is a call of the module `self`.
+_BACKWARD_CALL_CODE = torch.autograd.graph._engine_run_backward.__code__  # Its frame runs a backward pass.
+_NAMES_OF_MODULE_FRAMES = frozenset(["forward", _MODULE_CALL_CODE.co_name])
 _REMEMBERED_NODES = 1 << 16
 
 # These run for every op, so they are looked up only once.
@@ -40,7 +41,7 @@ class SavedFrame(NamedTuple):
     f_lineno: int
 
 
-_path_by_module_id: dict[int, str] = {}  # an entry lasts as long as its module
+_path_by_module_id: dict[int, str] = {}  # An entry is removed when its module is freed.
 # For each of the latest nodes: its number, and the module's path, the code and the line of its forward op. The key is
 # the number modulo `_REMEMBERED_NODES`. These are plain tuples because one is made for every op.
 _forward_ops: dict[int, tuple[int, str, CodeType, int]] = {}
@@ -66,7 +67,7 @@ def find_caller_and_module(frame: FrameType | None) -> tuple[FrameType | None, s
     if frame is not None:
         # In the usual case the frame is a `forward`, two frames below the call of its module. That is tried first.
         module_call = None if frame.f_back is None else frame.f_back.f_back
-        if module_call is not None and module_call.f_code is _MODULE_CALL:
+        if module_call is not None and module_call.f_code is _MODULE_CALL_CODE:
             path = _path_by_module_id.get(id(module_call.f_locals["self"]), "")
         if not path:
             path = module_path(frame)
@@ -76,9 +77,10 @@ def find_caller_and_module(frame: FrameType | None) -> tuple[FrameType | None, s
 
 
 def running_module(caller: FrameType | None) -> str:
-    """Return the path of the module inside which this frame calls an op that is not PyTorch's own.
+    """Return the path of the module inside which `caller` calls a function that optrace records.
 
-    Inside the `forward` of an `autograd.Function`, this also notes the path for the ops of its `backward`.
+    This is for functions that PyTorch does not dispatch, such as one with `@optrace.op`. Inside the `forward` of an
+    `autograd.Function`, it also notes the path for the ops of its `backward`.
     """
     frame = caller if type(caller) is FrameType else sys._getframe()
     node = _running_node()
@@ -96,18 +98,19 @@ def _note_latest_node(caller: FrameType, path: str) -> None:
     _nodes_seen = _count_nodes()
     number = _nodes_seen - 1
     slot = number % _REMEMBERED_NODES
-    if _forward_ops.get(slot, _NO_FORWARD_OP)[0] != number:  # Each thread counts its nodes, so two may have one number.
+    if _forward_ops.get(slot, _NO_FORWARD_OP)[0] != number:  # Two threads may use the same node number.
         _forward_ops[slot] = (number, path, caller.f_code, caller.f_lineno)
 
 
 def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | None) -> tuple[FrameType | None, str]:
     """Return the caller of the forward op that made the node, and that op's path with `BACKWARD_MARK` added.
 
-    `frame` is the innermost frame. The user's own code in the backward pass, such as a custom `backward` or a hook,
-    stays the caller. The ops of a checkpointed module, which runs again in the backward pass, get that module's path.
+    `frame` is the innermost frame, and `caller` is the innermost frame of the user's code. If that code is part of the
+    backward pass, as a custom `backward` or a hook is, `caller` itself is returned. With activation checkpointing, a
+    module runs again in the backward pass, and its ops get that module's path.
     """
     wanted_number = node._sequence_nr()
-    if type(node).__name__ == "CopySlices":  # An in-place op on a view makes this node right after its own.
+    if type(node).__name__ == "CopySlices":  # An in-place op on a view makes this node just after the op's own node.
         wanted_number -= 1
     number, path, code, line = _forward_ops.get(wanted_number % _REMEMBERED_NODES, _NO_FORWARD_OP)
     if number != wanted_number:
@@ -117,9 +120,9 @@ def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | 
     is_caller_in_backward = False
     is_module_in_backward = False
     outer = frame
-    while outer is not None and outer.f_code is not _BACKWARD_CALL:
+    while outer is not None and outer.f_code is not _BACKWARD_CALL_CODE:
         is_caller_in_backward |= outer is caller
-        is_module_in_backward |= outer.f_code is _MODULE_CALL
+        is_module_in_backward |= outer.f_code is _MODULE_CALL_CODE
         outer = outer.f_back
     if is_module_in_backward:
         path = module_path(frame)
@@ -132,12 +135,13 @@ def _origin_in_backward(node: Any, frame: FrameType | None, caller: FrameType | 
 
 
 def module_path(frame: FrameType | None) -> str:
-    """Return the path of the innermost module that is running, whether it was called itself or through `forward`."""
+    """Return the path of the innermost module that is running, whether as `module(x)` or as `module.forward(x)`."""
     module_frames: list[FrameType] = []  # innermost first
     while frame is not None:
         code = frame.f_code
-        if code is _MODULE_CALL:
-            # The last `forward` is this module's own. Reading a frame's variables is slow, and keeps them alive.
+        if code is _MODULE_CALL_CODE:
+            # This frame replaces the last `forward` frame, which belongs to the same module. That saves reading the
+            # variables of `forward`, which is slow and keeps them alive.
             module_frames[-1:] = [frame]
             break
         if code.co_name == "forward":
@@ -149,7 +153,7 @@ def module_path(frame: FrameType | None) -> str:
         if id(module) in _path_by_module_id:
             return _path_by_module_id[id(module)]
         if isinstance(module, torch.nn.Module):
-            _learn_paths(frame)
+            _store_paths_of_running_modules(frame)
             return _path_by_module_id[id(module)]
     return ""
 
@@ -159,10 +163,10 @@ def _first_argument(frame: FrameType) -> object:
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
 
-def _learn_paths(innermost_frame: FrameType) -> None:
-    """Store the paths of all modules below those that are running.
+def _store_paths_of_running_modules(innermost_frame: FrameType) -> None:
+    """Store the paths of the modules that are running, and of all their submodules.
 
-    The outermost module comes last, so the full paths from there replace the shorter ones.
+    The outermost module is handled last, so that the full paths, which start from it, replace the shorter ones.
     """
     frame: FrameType | None = innermost_frame
     while frame is not None:
@@ -176,12 +180,12 @@ def _learn_paths(innermost_frame: FrameType) -> None:
 def _may_be_method_of_module(frame: FrameType) -> bool:
     """Return whether a frame may run a module: through a call, `forward`, or another method such as `encode`."""
     code = frame.f_code
-    if code is _MODULE_CALL or code.co_name == "forward":
+    if code is _MODULE_CALL_CODE or code.co_name == "forward":
         return True
     owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
     if not isinstance(owner, type) or code.co_name == "__init__":
         return False
-    # The owner may be a mixin that is no module itself, such as the one with `generate` in transformers.
+    # The owner may be a mixin that is not a module itself, such as the class with `generate` in `transformers`.
     return any(issubclass(cls, torch.nn.Module) for cls in (owner, *type.__subclasses__(owner)))
 
 

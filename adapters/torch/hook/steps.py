@@ -1,8 +1,10 @@
 """Telling optrace about the events by which it counts a PyTorch program's steps.
 
-A step is one turn of the program's main loop. The events are that an optimiser is made, that it steps, and that an
-outermost module is called: one that no other module has called. They are followed in every step, so that must cost next
-to nothing, and must not be noticed by the program. Dynamo is the part of `torch.compile` that traces code.
+A *step* is one turn of the program's main loop. There are three events: an optimiser is made, an optimiser steps, and
+an *outermost* module is called, which is an `nn.Module` that no other module has called. These events are followed even
+in steps that are not recorded, so that must be cheap, and must not change what the program does.
+
+*Capture is on* while optrace records the program. Dynamo is the part of `torch.compile` that traces code.
 """
 
 import gc
@@ -26,11 +28,12 @@ from ..layers.module_tree import parameters_below
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__  # a frame with this code is a call of a module
-_OPTIMISER_STEP = Optimizer.profile_hook_step(print).__code__  # a frame with this code is a step of an optimiser
+_MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__  # A frame with this code is a call of a module.
+# A frame with this code is a step of an optimiser. It is the code of the wrapper that PyTorch puts around any `step`.
+_OPTIMISER_STEP_CODE = Optimizer.profile_hook_step(print).__code__
 
 _live_optimisers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()  # by their ids
-# The outermost modules that none of those updates, by their ids. Looking again would go through all their parameters.
+# the outermost modules that no live optimiser updates, by their ids. Checking again would go through all parameters.
 _untrained_modules: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 
 
@@ -45,7 +48,7 @@ def report_steps(listener: StepListener) -> None:
 
 
 def hide_from_dynamo(function: F) -> F:
-    """Keep PyTorch's compiler from compiling a function that runs between two graphs. This adds no wrapper."""
+    """Keep Dynamo from compiling a function that compiled code calls as plain Python. This adds no wrapper."""
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return function
 
@@ -55,10 +58,10 @@ def is_in_backward_pass() -> bool:
 
 
 class _ModuleCallProbe:
-    """A descriptor for `Module._compiled_call_impl`, which PyTorch reads as each call of a module begins.
+    """A descriptor that notices module calls. It replaces `Module._compiled_call_impl`, which each call reads first.
 
-    Its value is None, as PyTorch's is. A wrapper would add a frame to tracebacks and move the lines of warnings, and
-    a global forward hook would be noticed by PyTorch's compiler.
+    Its value is None, like that of PyTorch's attribute. Wrapping the call instead would add a frame to tracebacks and
+    change the lines that warnings name, and a global forward hook would affect PyTorch's compiler.
     """
 
     def __init__(self, listener: StepListener) -> None:
@@ -71,19 +74,21 @@ class _ModuleCallProbe:
 
     def _report_call(self, module: torch.nn.Module) -> None:
         has_parameters = False
-        if self._listener.counts_modules:  # It has seen neither an optimiser nor a call of `optrace.step()`.
+        # The listener counts steps by module calls until it learns of an optimiser or of a call of `optrace.step()`.
+        if self._listener.counts_modules:
             has_parameters = next(parameters_below(module), None) is not None
-            for optimiser in _optimisers_of(module):  # They were made before capture began.
+            for optimiser in _optimisers_of(module):  # It may have been made before capture began.
                 self._listener.note_optimiser(_key_of(optimiser))
         self._listener.note_outermost_call(module, has_parameters)
 
 
 def _is_outermost_call(frame: FrameType) -> bool:
-    """Return whether the frame is the call of a module by no other module.
+    """Return whether the frame is a call of a module, and no other module has made that call.
 
-    A checkpoint's second call does not count, and neither does a call that only builds a graph, on fake tensors.
+    A call that activation checkpointing repeats in the backward pass does not count. Neither does a call on fake
+    tensors, which only builds a graph.
     """
-    if frame.f_code is not _MODULE_CALL or _is_called_from(frame, _MODULE_CALL):
+    if frame.f_code is not _MODULE_CALL_CODE or _is_called_from(frame, _MODULE_CALL_CODE):
         return False
     return not is_in_backward_pass() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
 
@@ -102,7 +107,10 @@ def _parameters_of(optimiser: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def _key_of(optimiser: Optimizer) -> int:
-    """Return a key that an optimiser shares with its wrappers, and with a successor that has the same parameters."""
+    """Return a key for the optimiser: the id of its first parameter.
+
+    So a wrapper around the optimiser has the same key, and so has a later optimiser with the same parameters.
+    """
     return id(next(_parameters_of(optimiser), optimiser))
 
 
@@ -149,7 +157,8 @@ def _report_new_optimisers(listener: StepListener) -> None:
 
 
 def _report_optimiser_steps(listener: StepListener) -> None:
-    @_disable_dynamo  # A compiled step must be counted each time that it runs. It has breaks in its graph anyway.
+    # This must run as plain Python each time, even after a compiled step. Such a step has graph breaks anyway.
+    @_disable_dynamo
     def report_step(optimiser: Optimizer, *_arguments: object) -> None:
         if is_capture_on() and not _is_inner_step(sys._getframe()):
             listener.note_optimiser_step(_key_of(optimiser))
@@ -158,10 +167,13 @@ def _report_optimiser_steps(listener: StepListener) -> None:
 
 
 def _is_inner_step(frame: FrameType | None) -> bool:
-    """Return whether the step that has ended is part of another, as that of a base class or a wrapped optimiser is."""
-    while frame is not None and frame.f_code is not _OPTIMISER_STEP:
+    """Return whether the optimiser step that has just ended ran inside another optimiser's `step`.
+
+    The step of a base class does so, and so does the step of a wrapped optimiser.
+    """
+    while frame is not None and frame.f_code is not _OPTIMISER_STEP_CODE:
         frame = frame.f_back
-    return frame is not None and _is_called_from(frame, _OPTIMISER_STEP)
+    return frame is not None and _is_called_from(frame, _OPTIMISER_STEP_CODE)
 
 
 def _report_skipped_steps(listener: StepListener) -> None:

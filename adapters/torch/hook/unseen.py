@@ -1,4 +1,4 @@
-"""Telling the user about compiled kernels that `--hook torch` cannot record, since they bypass PyTorch's dispatcher."""
+"""Telling the user about compiled kernels that optrace cannot record, since they bypass PyTorch's dispatcher."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -11,7 +11,7 @@ from optrace.adapter_api import report_missed_calls
 
 
 class _KernelRunner(NamedTuple):
-    """A method of PyTorch that runs compiled kernels, and the words with which the summary names those kernels."""
+    """A method of PyTorch that runs compiled kernels, and the words that describe those kernels to the user."""
 
     module: str
     class_name: str
@@ -26,22 +26,23 @@ _KERNEL_RUNNERS = (
 )
 
 
-def report_compiled_kernels(is_hook_on: Callable[[], bool]) -> None:
-    """Patch each method that runs compiled kernels, so that it reports them as unseen whenever the hook is on.
+def patch_compiled_kernel_runners(is_recording: Callable[[], bool]) -> None:
+    """Patch each method that runs compiled kernels, so that it reports them as missed while `is_recording()`.
 
-    A module is patched only once the program has imported it, because PyTorch's compiler takes seconds to import.
+    optrace lists missed calls in its summary at exit. A module is patched only once the program has imported it,
+    because PyTorch's compiler takes seconds to import.
     """
     for runner in _KERNEL_RUNNERS:
-        wrapt.register_post_import_hook(partial(_patch_runner, runner, is_hook_on), runner.module)
+        wrapt.register_post_import_hook(partial(_patch_runner, runner, is_recording), runner.module)
 
 
-def _patch_runner(runner: _KernelRunner, is_hook_on: Callable[[], bool], module: ModuleType) -> None:
+def _patch_runner(runner: _KernelRunner, is_recording: Callable[[], bool], module: ModuleType) -> None:
     owner = getattr(module, runner.class_name)
     run_kernels = getattr(owner, runner.method)
 
     @wraps(run_kernels)
     def report_and_run(*args: Any, **kwargs: Any) -> Any:
-        if is_hook_on():
+        if is_recording():
             report_missed_calls(runner.description)
         return run_kernels(*args, **kwargs)
 

@@ -1,1 +1,1 @@
-"""What is needed to follow a model layer by layer: modules, their random draws, sharded tensors and compiled graphs."""
+"""Support for recording a model layer by layer: its modules, random draws, sharded tensors and compiled graphs."""

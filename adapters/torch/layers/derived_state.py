@@ -1,8 +1,10 @@
-"""The state that a library derives from a module's other attributes. A case leaves it out, and replay derives it again.
+"""The *derived state* of an `nn.Module`: attributes that a library computes from the module's other attributes.
 
-- An RNN keeps weak references to its weights.
-- transformers collects hidden states with hooks, which it adds on first use. It finds where they go in a table that a
-  model's `__init__` fills, and replay runs no `__init__`.
+optrace leaves that state out when it records a module, and computes it again when it rebuilds the module.
+
+There are two kinds. An RNN keeps weak references to its weights. And the library `transformers` collects hidden states
+with forward hooks, which it adds on first use. It looks up where they go in a table that a model's `__init__` fills,
+but a rebuilt module's `__init__` is never run.
 """
 
 import sys
@@ -11,7 +13,7 @@ from typing import Any
 
 import torch
 
-_OUTPUT_CAPTURING = "transformers.utils.output_capturing"  # the module that has those hooks, and that table
+_OUTPUT_CAPTURING = "transformers.utils.output_capturing"  # the Python module with the hooks and the table
 _DERIVED_ATTRIBUTES = ("_flat_weight_refs", "_output_capturing_hooks_installed")
 
 

@@ -1,7 +1,4 @@
-"""Running a recorded call of a module on the module's class.
-
-A case is one recorded call. Raising `Unsupported` declines it, so that it is skipped.
-"""
+"""Replaying a recorded call of an `nn.Module` with the `forward` of the module's class."""
 
 from functools import wraps
 from typing import Any
@@ -17,8 +14,9 @@ from .random_draws import random_states
 def forward_of(cls: type, is_random: bool) -> Function:
     """Return the `forward` of a class of modules, as a function whose first argument is a module.
 
-    `is_random` says that the recorded call drew random numbers. If it did not and this one does, as may happen on
-    generated inputs, the function declines the case, because no result could be expected.
+    `is_random` says that the recorded call drew random numbers. If it did not, the replayed call may still draw some,
+    as can happen on generated inputs. No particular result can then be expected, so the function raises `Unsupported`,
+    which makes optrace skip the call.
     """
     forward: Function = cls.forward  # type: ignore[attr-defined]
     if is_random:

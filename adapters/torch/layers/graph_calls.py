@@ -1,13 +1,11 @@
 """Sending a call's values from a graph of `torch.compile` to Python, so that the call can be recorded.
 
-The values pass through a custom op, which takes only tensors and numbers. Whatever else they contain is described by a
-*template*: a nested tuple that the compiler takes as a constant. Each of its parts starts with a tag, as in
-`("list", (("tensor", 0), ("constant", None)))`.
+The values pass through the custom op `optrace::send`, which takes only tensors and numbers. The rest of their structure
+is described by a *template*: a nested tuple that the compiler takes as a constant. Each of its parts starts with a tag,
+as in `("list", (("tensor", 0), ("constant", None)))`.
 
-A *key* stands for the place in the program at which a call was traced. A `GraphReceiver` is optrace's function that
-records one run. It gets the key, a function that repeats the call's effects, and the call's arguments.
-
-A *tap* is a use of `optrace.tap`, which only records a value.
+A *key* stands for the place in the program at which a call was traced. A `GraphReceiver` is the function of optrace
+that records one run of the call. It gets the key, a function that repeats the call's effects, and the call's arguments.
 """
 
 import enum
@@ -23,8 +21,8 @@ _Template: TypeAlias = tuple[Any, ...]
 
 _CONSTANT_CLASSES = (type(None), bool, str, enum.Enum, torch.dtype, torch.device)
 
-_templates: list[_Template] = []
-_modules: list[torch.nn.Module] = []  # those among the values. Their weights are read when the call is recorded.
+_templates: list[_Template] = []  # The op gets an index into this list.
+_modules: list[torch.nn.Module] = []  # the modules among the values. Their weights are read when a run is recorded.
 
 
 def graph_calls(receive: GraphReceiver) -> GraphCalls:
@@ -42,9 +40,11 @@ class _GraphSender:
         self._library.impl("send", self._receive_values, "CompositeExplicitAutograd")
         torch.library.register_fake("optrace::send", lambda *_: None, lib=self._library)
         torch.library.register_vmap("optrace::send", _send_batch, lib=self._library)
-        torch.fx.node.has_side_effect(torch.ops.optrace.send.default)  # or compilers would drop it, as it has no result
+        # The op has no result, so compilers would drop it unless it is marked as having a side effect.
+        torch.fx.node.has_side_effect(torch.ops.optrace.send.default)
 
     def traced_frames(self) -> list[FrameSummary]:
+        """Return the program's calls that the compiler is tracing at this moment, outermost first."""
         return list(torch._guards.TracingContext.extract_stack())
 
     def call(self, key: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], may_write: bool) -> Any:
@@ -66,11 +66,11 @@ class _GraphSender:
     def _receive_values(
         self, key: str, template: str, tensors: list[torch.Tensor], integers: list[int], floats: list[float]
     ) -> None:
-        """Pass on one run of a call, with its arguments as they were before it."""
+        """Run the op `optrace::send`: pass one run of a call to `receive`, with the arguments from before the call."""
         arguments, copies, result = _templates[int(template)]
         sent: dict[str, list[Any]] = {"tensor": list(tensors), "int": integers, "float": floats, "module": _modules}
-        changes = []
-        for index, (_, copy_index) in enumerate(copies):  # The copies were made before the call.
+        changes = []  # each argument that the call wrote, with its new values
+        for index, (_, copy_index) in enumerate(copies):  # Each copy has an argument's values from before the call.
             if not torch.equal(tensors[index], tensors[copy_index]):
                 sent["tensor"][index] = tensors[copy_index].clone()  # The graph's own tensors must not be written.
                 changes.append((sent["tensor"][index], tensors[index]))
@@ -86,9 +86,13 @@ def _repeat_call(changes: list[tuple[torch.Tensor, torch.Tensor]], result: Any, 
 
 
 def _send_batch(batch: Any, batch_axes: Any, key: str, template: str, tensors: Any, *numbers: Any) -> tuple[None, None]:
-    """Send the values under `torch.vmap`: a tap's with the batch as their first axis, and an op's for each item."""
+    """Send the values under `torch.vmap`.
+
+    A call that may write its arguments is sent once for each item of the batch. A call that cannot, which is a use of
+    `optrace.tap` to record a value, is sent once, with the batch as the first axis.
+    """
     _, _, tensor_axes, *_ = batch_axes
-    _, copies, _ = _templates[int(template)]  # A tap cannot write, so it has no copies of its arguments.
+    _, copies, _ = _templates[int(template)]  # Only a call that may write has copies of its arguments.
     items = range(batch.batch_size) if copies else [slice(None)]
     for item in items:
         pairs = zip(tensors, tensor_axes, strict=True)
@@ -98,7 +102,10 @@ def _send_batch(batch: Any, batch_axes: Any, key: str, template: str, tensors: A
 
 
 class _SentValues:
-    """The tensors and numbers that one call sends. Numbers are sent because the compiler may treat them as symbols."""
+    """The tensors and numbers that one call sends.
+
+    Numbers cannot be constants in the template, because the compiler may treat them as symbols, whose values vary.
+    """
 
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -108,7 +115,8 @@ class _SentValues:
     def add(self, value: Any) -> _Template:
         """Collect the tensors and numbers in a value, and return its template."""
         if isinstance(value, torch.Tensor):
-            return self._add_tensor(value.to_local() if hasattr(value, "to_local") else value)  # as of a `DTensor`
+            # Of a `DTensor`, only this rank's part is sent.
+            return self._add_tensor(value.to_local() if hasattr(value, "to_local") else value)
         if isinstance(value, _CONSTANT_CLASSES):
             return ("constant", value)
         if isinstance(value, int):
@@ -126,7 +134,7 @@ class _SentValues:
         return ("unknown", None)
 
     def _add_tensor(self, tensor: torch.Tensor) -> _Template:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # A subclass would refuse an op that it lacks.
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # A subclass may not support the custom op.
             return ("unknown", None)
         for index, earlier in enumerate(self.tensors):
             if earlier is tensor:
@@ -143,7 +151,7 @@ def _rebuild(template: _Template, sent: dict[str, list[Any]]) -> Any:
     if tag == "constant":
         return content
     if tag == "unknown":
-        return object()  # A case says that this was not recorded.
+        return object()  # optrace records a bare object as a value that is unknown.
     items = [_rebuild(item, sent) for item in content]
     if tag == "dict":
         return dict(items)
@@ -151,7 +159,10 @@ def _rebuild(template: _Template, sent: dict[str, list[Any]]) -> Any:
 
 
 def _keep_template(template: _Template) -> str:
-    """Keep a template for when the graph runs, and return its index as text, which never becomes a symbol."""
+    """Keep a template for when the graph runs, and return its index.
+
+    The index is returned as text, because the compiler might turn an integer into a symbol.
+    """
     _templates.append(template)
     return str(len(_templates) - 1)
 

@@ -1,4 +1,4 @@
-"""Going through the modules below a module, without running any of their methods.
+"""Going through an `nn.Module` and all its submodules, without running any of their methods.
 
 PyTorch's own `named_modules` and `parameters` hash each module. That raises for a dataclass, or a class with `__eq__`.
 """

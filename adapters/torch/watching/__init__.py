@@ -1,1 +1,1 @@
-"""The parts of PyTorch's adapter that `optrace watch` uses to judge calls inside the running program."""
+"""The PyTorch functions that `optrace watch` uses to judge a kernel's calls inside the running program."""

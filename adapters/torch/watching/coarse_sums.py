@@ -1,8 +1,11 @@
-"""The ATen ops whose kernels for the CPU keep running sums in 16 bits. This module does not import PyTorch."""
+"""PyTorch's built-in ops whose CPU kernels keep running sums in 16 bits, and so have large rounding errors.
+
+This module does not import PyTorch.
+"""
 
 import re
 
-# They add each row's or window's share straight into a result of the inputs' dtype.
+# These ops add the contribution of each row or window straight into a result that has the inputs' dtype.
 _ADDS_INTO_ITS_RESULT = re.compile(
     r"aten\.(native_layer_norm_backward|embedding_dense_backward|_?(adaptive_)?(avg|max)_pool\dd\w*_backward"
     r"|_?upsample_\w+_backward|(reflection|replication)_pad\dd_backward|unfold_backward|col2im"

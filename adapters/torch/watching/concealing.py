@@ -1,6 +1,6 @@
-"""Keeping the program from noticing the extra calls that `optrace watch` makes.
+"""Keeping the program from noticing the extra calls that `optrace watch` makes to judge a kernel while it runs.
 
-*Below autograd* is the point in PyTorch's dispatcher at which autograd has already noted an op, and its kernel runs.
+An ATen op is one of PyTorch's built-in ops. Its kernel runs *below autograd*: after autograd has noted the op.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,9 @@ _host_generator = torch.default_generator
 
 @contextmanager
 def hidden_from_program() -> Iterator[None]:
-    """Keep this thread's ops from the program's dispatch modes, its hooks on saved tensors, and autocast's cache.
+    """Hide this thread's ops from the program's dispatch modes, its hooks on saved tensors, and autocast's cache.
 
-    Activation checkpointing, for one, counts ops and saved tensors, and fails if it finds extra ones.
+    Activation checkpointing, for example, counts ops and saved tensors, and fails if it finds extra ones.
     """
     with ExitStack() as hiding:
         for _ in range(torch._C._len_torch_dispatch_stack()):
@@ -41,7 +41,7 @@ def random_state(devices: Sequence[str]) -> dict[str, torch.Tensor]:
     """Return the states of the default random generators of the host and of these devices, by device."""
     states = {"cpu": _host_generator.get_state()}
     for device in devices:
-        states[device] = _module_of(device).get_rng_state(torch.device(device))
+        states[device] = _device_module(device).get_rng_state(torch.device(device))
     return states
 
 
@@ -57,10 +57,10 @@ def set_random_state(states: dict[str, torch.Tensor]) -> None:
         if device == "cpu":
             _host_generator.set_state(state)
         else:
-            _module_of(device).set_rng_state(state, torch.device(device))
+            _device_module(device).set_rng_state(state, torch.device(device))
 
 
-def _module_of(device: str) -> Any:
+def _device_module(device: str) -> Any:
     """Return the module of this kind of device, such as `torch.cuda`."""
     return torch.get_device_module(device.partition(":")[0])
 
@@ -68,22 +68,20 @@ def _module_of(device: str) -> Any:
 def call_below_autograd(function: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """Call a kernel in place of an ATen op. Return its result, and whether it has a backward pass of its own.
 
-    Below autograd, only an `autograd.Function` still attaches its backward pass to a result. That is taken off again,
-    because PyTorch is about to attach the ATen op's.
+    Below autograd, only an `autograd.Function` still attaches its backward pass to a result. That backward pass is
+    removed again, because PyTorch is about to attach the backward pass of the ATen op.
     """
     result = function(*args, **kwargs)
     if not torch.is_grad_enabled():
         return result, False
 
-    def has_new_graph(tensor: torch.Tensor) -> bool:
-        return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction) and not any(
-            tensor is argument for argument in args
-        )
+    def has_backward(tensor: torch.Tensor) -> bool:
+        is_from_autograd_function = isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
+        return is_from_autograd_function and not any(tensor is argument for argument in args)
 
-    if tree_any_only(torch.Tensor, has_new_graph, result):
-        return tree_map_only(
-            torch.Tensor, lambda tensor: tensor.data if has_new_graph(tensor) else tensor, result
-        ), True
+    if tree_any_only(torch.Tensor, has_backward, result):
+        detached = tree_map_only(torch.Tensor, lambda tensor: tensor.data if has_backward(tensor) else tensor, result)
+        return detached, True
     return result, _uses_custom_op_with_backward(function)
 
 

@@ -25,7 +25,10 @@ def check_readable(tensor: torch.Tensor) -> None:
 
 
 def new_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Return another object for the same elements. Unlike `detach`, `data` also gives it a version of its own."""
+    """Return another tensor for the same elements, whose changes in place autograd does not notice.
+
+    Unlike `detach`, `data` does not share the counter of such changes with the original.
+    """
     return tensor.data
 
 
@@ -58,7 +61,7 @@ def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor's values outside autograd. A complex value becomes two real ones, along a new last axis."""
+    """Return the tensor's values, detached from autograd. A complex value becomes two, along a new last axis."""
     check_readable(tensor)
     values = tensor.data.resolve_conj().resolve_neg()
     return torch.view_as_real(values) if values.is_complex() else values

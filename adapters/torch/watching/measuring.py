@@ -1,11 +1,7 @@
-"""Reducing tensors, on their own device, to the few numbers by which `optrace watch` judges them.
+"""Summarising tensors, on their own device, in the few numbers by which `optrace watch` judges a kernel's results.
 
-The *size* of a value is its absolute value. A *line* is the elements along one axis, such as a row or a column. An
-*error share* is an element's error, divided by its own size or by the size of the small values in its lines.
-
-`ErrorShares` has the largest share, the mean share and the largest error. `NonFiniteFigures` has the counts of NaN,
-+Inf, -Inf, zeros and rows that are all -Inf, and then the lowest value and how often it occurs. `as_real` gives a
-tensor's values outside autograd, with each complex value as two real ones.
+The *magnitude* of a value is its absolute value. A *line* is the elements along one axis, such as a row or a column.
+`as_real` returns a tensor's values detached from autograd, with each complex value as two real ones.
 """
 
 import ctypes
@@ -18,21 +14,22 @@ from optrace.model.protocols import ErrorShares, NonFiniteFigures
 
 from .copying import as_real
 
-_MASK_SIZE = 2.0**13  # Larger values may be an attention mask, which says nothing about the size of the others.
-_LEAST_PART_OF_LINE = 0.25  # A size counts as usual in a line only if this part of the line's values reaches it.
+_MASK_MAGNITUDE = 2.0**13  # Larger values may be an attention mask, which says nothing about the other values.
+# A line's mean magnitude counts as typical only if at least this fraction of the line's values reaches it.
+_MIN_FRACTION_OF_LINE = 0.25
 _WIDE_FLOATS = (torch.float32, torch.float64)
 # In these dtypes, a value's last byte is its sign and the start of its exponent, which is all ones in a NaN or an Inf.
 _DTYPES_WITH_LONG_EXPONENTS = frozenset([torch.bfloat16, *_WIDE_FLOATS] if sys.byteorder == "little" else [])
-_MOST_SCANNED_BYTES = 16 << 10
+_MAX_SCANNED_BYTES = 16 << 10
 
 _bytes_at = ctypes.string_at
-_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor  # as a tensor under `vmap` is
+_is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor  # true of a tensor under `vmap`
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """Return whether a tensor of any dtype has no NaN and no Inf. A sum is finite only if all its terms are."""
     dtype = tensor.dtype
-    if dtype in _DTYPES_WITH_LONG_EXPONENTS and _is_plainly_finite(tensor, dtype.itemsize):
+    if dtype in _DTYPES_WITH_LONG_EXPONENTS and _last_bytes_look_finite(tensor, dtype.itemsize):
         return True
     if not (dtype.is_floating_point or dtype.is_complex):
         return True
@@ -48,29 +45,40 @@ def largest_value(tensor: torch.Tensor) -> float:
 
 
 def _as_reducible(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype in _WIDE_FLOATS and tensor.is_cpu and not tensor.requires_grad and not _is_wrapper(tensor):
-        return tensor  # This is the usual case, and each step of the general one takes longer than a small sum.
+    """Return the tensor's values as real floats that PyTorch can sum, detached from autograd."""
+    if (
+        tensor.dtype in _WIDE_FLOATS
+        and tensor.is_cpu
+        and not tensor.requires_grad
+        and not _is_functorch_wrapper(tensor)
+    ):
+        return tensor  # This is the usual case. Each step below takes longer than the sum of a small tensor.
     values = as_real(tensor)
     return values.float() if values.itemsize == 1 else values  # PyTorch cannot add floats of 8 bits.
 
 
-def _is_plainly_finite(tensor: torch.Tensor, itemsize: int) -> bool:
-    """Return whether a small tensor on the host has no value whose last byte is that of a NaN or an Inf.
+def _last_bytes_look_finite(tensor: torch.Tensor, itemsize: int) -> bool:
+    """Return whether no value has the last byte of a NaN or an Inf. Only small, contiguous CPU tensors can pass.
 
-    Most results of a model that generates text are small, and this takes a third of the time of their sum.
+    False means only that this test cannot tell. Most results of a model that generates text are small, and for those
+    this takes a third of the time of a sum.
     """
     try:
         size, address = tensor.nbytes, tensor.data_ptr()
     except RuntimeError:  # The tensor has no storage.
         return False
-    if size > _MOST_SCANNED_BYTES or not (address and tensor.is_cpu and tensor.is_contiguous()):
+    if size > _MAX_SCANNED_BYTES or not (address and tensor.is_cpu and tensor.is_contiguous()):
         return False
     last_bytes = _bytes_at(address, size)[itemsize - 1 :: itemsize]
     return 0x7F not in last_bytes and 0xFF not in last_bytes
 
 
 def non_finite_figures(tensor: torch.Tensor) -> NonFiniteFigures:
-    """Count the values of a float or complex tensor that are not finite. The tensor must have elements."""
+    """Count the NaNs, infinities and zeros of a float or complex tensor, which must have elements.
+
+    The result also has what shows a mask: the number of rows that are all -Inf, the lowest finite value or 0 if that is
+    lower, and how often that value occurs.
+    """
     values = torch.atleast_1d(_as_wide_floats(tensor))
     is_minus_inf = values == -math.inf
     lowest = values.nan_to_num(0, 0, 0).min().clamp(max=0)
@@ -80,12 +88,16 @@ def non_finite_figures(tensor: torch.Tensor) -> NonFiniteFigures:
 
 
 def error_shares(actual: torch.Tensor, expected: torch.Tensor) -> ErrorShares:
-    """Compare two tensors of one real float dtype, shape and device. They must have elements."""
+    """Return the largest error share, the mean error share, and the largest absolute error.
+
+    An element's *error share* is its error divided by its expected magnitude, or by the typical magnitude around it if
+    that is larger. The tensors must have elements, and the same real float dtype, shape and device.
+    """
     actual, expected = _as_wide_floats(actual), _as_wide_floats(expected)
     is_equal = (actual == expected) | (actual.isnan() & expected.isnan())
     errors = (actual - expected).abs_().masked_fill_(is_equal, 0)
-    sizes = expected.abs()
-    shares = (errors / torch.maximum(sizes, _usual_sizes(sizes))).masked_fill_(is_equal, 0)
+    magnitudes = expected.abs()
+    shares = (errors / torch.maximum(magnitudes, _typical_magnitudes(magnitudes))).masked_fill_(is_equal, 0)
     return ErrorShares(*torch.stack([shares.max(), shares.mean(), errors.max()]).tolist())
 
 
@@ -94,19 +106,22 @@ def _as_wide_floats(tensor: torch.Tensor) -> torch.Tensor:
     return values if values.dtype in _WIDE_FLOATS else values.float()
 
 
-def _usual_sizes(sizes: torch.Tensor) -> torch.Tensor:
+def _typical_magnitudes(magnitudes: torch.Tensor) -> torch.Tensor:
     """Return a cautious estimate of how large the values around each element are. Zeros and masks do not count.
 
-    It is the geometric mean of all sizes, lowered for each line through the element whose own such mean is lower.
+    It starts as the geometric mean of all magnitudes. For each line through the element whose own geometric mean is
+    lower, it is lowered by the same factor. It is 0 if a line's mean is not typical of that line.
     """
-    is_counted = (sizes > 0) & (sizes < _MASK_SIZE)
-    logs = sizes.log().masked_fill_(~is_counted, 0)
-    overall = logs.sum() / is_counted.sum()
-    usual = overall
-    for axis in range(sizes.ndim):
-        if sizes.shape[axis] > 1:
+    is_counted = (magnitudes > 0) & (magnitudes < _MASK_MAGNITUDE)
+    logs = magnitudes.log().masked_fill_(~is_counted, 0)
+    overall_mean_log = logs.sum() / is_counted.sum()
+    typical_log = overall_mean_log
+    for axis in range(magnitudes.ndim):
+        if magnitudes.shape[axis] > 1:
             counts = is_counted.sum(axis, keepdim=True)
-            line = logs.sum(axis, keepdim=True) / counts
-            is_usual = ((logs >= line) & is_counted).sum(axis, keepdim=True) >= _LEAST_PART_OF_LINE * counts
-            usual = usual + (line - overall).clamp(max=0).masked_fill_(~is_usual, -math.inf)
-    return usual.exp().nan_to_num(0)
+            line_mean_log = logs.sum(axis, keepdim=True) / counts
+            counts_reaching_mean = ((logs >= line_mean_log) & is_counted).sum(axis, keepdim=True)
+            is_typical = counts_reaching_mean >= _MIN_FRACTION_OF_LINE * counts
+            lowering = (line_mean_log - overall_mean_log).clamp(max=0).masked_fill_(~is_typical, -math.inf)
+            typical_log = typical_log + lowering
+    return typical_log.exp().nan_to_num(0)

@@ -174,9 +174,8 @@ class NanFinder:
         else:
             is_waiting = is_backward and searched.is_overflow()
         if is_waiting:
-            self._overflow = _suspect_from(
-                searched, f"{effect.reason}; {_UNKNOWN_ORIGIN}" if is_inherited else effect.reason
-            )
+            reason = f"{effect.reason}; {_UNKNOWN_ORIGIN}" if is_inherited else effect.reason
+            self._overflow = _suspect_from(searched, reason)
             self._can_see_scaler = call.op.is_frameworks_own
         return is_waiting
 

@@ -1,3 +1,3 @@
-"""`--hook modules`, which records each call of an `nn.Module` as an op that is named after the module's class."""
+"""The option `--hook modules`, which records each call of an `nn.Module`, under the name of the module's class."""
 
 from .calls import attach as attach

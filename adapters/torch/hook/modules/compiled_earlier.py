@@ -1,10 +1,11 @@
-"""Naming the modules that run unrecorded in code which was compiled before `--hook modules` was attached.
+"""Telling the user of `nn.Module`s that cannot be recorded, because they run in code that was compiled earlier.
 
-Such code calls nothing of optrace's. But each compiled version of a function has *guards*, which are the checks that
-decide whether it can be used for a call. They are kept in a tree of *guard managers*, with one for each object that the
-code has used, so the tree shows the classes of its modules. One more guard, which always passes, counts the runs.
+Code that `torch.compile` made before recording began never calls optrace. But each compiled version of a function has
+*guards*: the checks that decide whether that version can be used for a call. They are kept in a tree of *guard
+managers*, with one manager for each object that the code has used. So the tree shows the classes of the modules in the
+code. This file adds one more guard, which always passes and counts the runs.
 
-Nothing is compiled again, since that takes long and a program may forbid it.
+The code is not compiled again, since that takes long and a program may forbid it.
 """
 
 import sys
@@ -26,20 +27,24 @@ class _CompiledVersion:
     def __init__(self, root_manager: Any) -> None:
         self.class_names = {cls.__name__ for cls in _guarded_classes(root_manager) if _is_callable_module(cls)}
         self._counter = count(1)
-        self._readings = 0
+        self._times_read = 0
         if self.class_names:
-            # An epilogue guard runs after all others have passed. This one is a C function, because an exception that
-            # a signal handler raised in a guard's Python code would be lost. `next` ignores the guard's argument.
+            # An epilogue guard runs after all others have passed. This one has no Python code, in which an exception
+            # from a signal handler would be lost. The guard's argument becomes the default of `next`, and is unused.
             root_manager.add_epilogue_lambda_guard(partial(next, self._counter), ["optrace counts the runs"], None)
 
     def count_runs(self) -> int:
-        self._readings += 1  # Reading the counter advances it too.
-        return next(self._counter) - self._readings
+        """Return how often the version has run since this object was made."""
+        self._times_read += 1  # Reading the counter advances it too.
+        return next(self._counter) - self._times_read
 
 
 @contextmanager
 def reporting_earlier_compiled_modules() -> Iterator[None]:
-    """Report as not recorded the modules in any code that is compiled already and that runs in the `with` block."""
+    """Report the modules of any already compiled code that runs within the `with` block as not recorded.
+
+    They are named in the summary that optrace prints at exit.
+    """
     runs_before = {version: version.count_runs() for version in _compiled_versions()}
     try:
         yield
@@ -52,7 +57,8 @@ def reporting_earlier_compiled_modules() -> Iterator[None]:
 
 def _compiled_versions() -> Iterator[_CompiledVersion]:
     compiler = sys.modules.get("torch._dynamo.convert_frame")
-    code_references = getattr(getattr(compiler, "input_codes", None), "seen", ())  # weak ones, to all compiled code
+    # These are weak references to the code of each function that has been compiled.
+    code_references = getattr(getattr(compiler, "input_codes", None), "seen", ())
     for code in filter(None, [reference() for reference in code_references]):
         for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code):
             guards: Any = entry.guard_manager
@@ -74,6 +80,6 @@ def _guarded_classes(manager: Any) -> Iterator[type]:
 
 
 def _is_callable_module(cls: Any) -> bool:
-    """Return whether the class is a module that has a `forward`, which a `ModuleList`, for one, has not."""
+    """Return whether the class is a module with a `forward`. A container such as `ModuleList` has none."""
     is_module = isinstance(cls, type) and issubclass(cls, Module)
     return is_module and any("forward" in vars(base) for base in cls.__mro__ if base is not Module)

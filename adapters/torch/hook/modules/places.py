@@ -1,4 +1,4 @@
-"""Finding where a module was called: the line of the user's code, and the module's path, such as `layers.0.mlp`."""
+"""Finding where an `nn.Module` was called: the line of the user's code, and the module's path in the model."""
 
 from types import FrameType
 
@@ -9,12 +9,12 @@ from optrace.model.protocols import BACKWARD_MARK
 from ..origin import find_caller_and_module, module_path
 
 
-def caller_and_path_of_module(frame: FrameType) -> tuple[FrameType | None, str]:
-    """Return the caller and the path of the module whose call `frame` is part of.
+def find_caller_and_path(frame: FrameType) -> tuple[FrameType | None, str]:
+    """Return the innermost frame of the user's code, and the path of the running module, such as `layers.0.mlp`.
 
-    A checkpointed module runs again in the backward pass. Its path then ends with the text "(backward)".
+    `frame` lies inside the module's call. With activation checkpointing, a module runs again in the backward pass. Its
+    path then ends with `BACKWARD_MARK`, which is the text "(backward)".
     """
-    # the innermost frame of the user's code, and the innermost module's path
     caller, path = find_caller_and_module(frame.f_back)
     if torch._C._current_autograd_node() is None:  # No backward pass is running.
         return caller, path
