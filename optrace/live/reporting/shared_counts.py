@@ -20,7 +20,18 @@ from optrace.replay.checking.verdict import Verdict
 from optrace.store.files import unique_name
 
 _COUNTERS_PER_FILE = 1024
-_FIELDS = ("op", "id", "path", "status", "reason", "cause", "notes", "could_hardly_fail", "lacks_reference", "is_in_backward")
+_FIELDS = (
+    "op",
+    "id",
+    "path",
+    "status",
+    "reason",
+    "cause",
+    "notes",
+    "could_hardly_fail",
+    "lacks_reference",
+    "is_in_backward",
+)
 
 
 class _CounterInFile(ctypes.Structure):
