@@ -27,14 +27,17 @@ import numpy as np
 from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.extra_results import ExtraResults
+from optrace.metrics.default.last_rounding import FEWEST_ROUNDED_DOWN, is_exactly_truncated
 from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, InputNudge, NudgedResults, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED_INPUTS, probe_nudges
 from optrace.metrics.default.scale import spread_sample
+from optrace.metrics.default.shared_faults import TRUNCATED
 from optrace.metrics.default.simulation.float32 import FLOAT32_NUDGES, excessive_error_ratio
 from optrace.metrics.default.simulation.runs import is_far_off, simulate, simulation_nudges
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.explicit import can_reject_large_errors
 from optrace.metrics.judge import judge, judge_pair
+from optrace.metrics.rounding import dtype_of
 from optrace.metrics.second_look import RunOnChangedInputs, judge_by_probing_kernel, judge_by_probing_reference
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
@@ -88,8 +91,13 @@ def judge_with_escalation(
         return comparison if by_default else by_default
     if criteria or not comparison.metrics.get("max_abs_error"):
         return comparison
-    if comparison and _has_neighbouring_bits(actual, expected):
-        return comparison
+    if comparison and (steps_plus_one := _sampled_steps_plus_one(actual, expected)) is not None:
+        highest = steps_plus_one.max()
+        if highest == 2:  # This is the usual pass: the values are equal or neighbours, and some are larger.
+            return comparison
+        if highest < 2:
+            has_many_smaller = np.count_nonzero(steps_plus_one == 0) >= FEWEST_ROUNDED_DOWN
+            return _check_for_truncation(actual, expected, comparison, context) if has_many_smaller else comparison
     pair = ArrayPair(actual, expected, dtype, context.arithmetic)
     if comparison and not _could_hide_a_fault(pair):
         return comparison
@@ -126,16 +134,34 @@ def _could_be_jumps(pair: ArrayPair, failure: Comparison) -> bool:
     return 2 * failure.metrics["bad_elements"] < pair.actual.size and not is_far_off(pair.actual, pair.expected)
 
 
-def _has_neighbouring_bits(actual: Array, expected: Array) -> bool:
-    """Return whether a sample of the elements has the expected bits, or those of a neighbouring value.
+def _sampled_steps_plus_one(actual: Array, expected: Array) -> Array | None:
+    """Return, for a sample of the elements, how each compares with its expected value. Return None for other dtypes.
 
-    This is a shortcut for `_could_hide_a_fault` in the most common case. If it returns False, the full test must run.
+    An equal value gives 1. Its neighbour towards zero gives 0, and its other neighbour 2. All other values give more.
     """
     if actual.dtype != expected.dtype or actual.itemsize > 4:
-        return False
+        return None
     bits = f"u{actual.itemsize}"
-    steps_plus_one = spread_sample(actual).view(bits) - spread_sample(expected).view(bits) + 1
-    return bool(steps_plus_one.max() <= 2)
+    steps_plus_one: Array = spread_sample(actual).view(bits) - spread_sample(expected).view(bits) + 1
+    return steps_plus_one
+
+
+def _check_for_truncation(actual: Array, expected: Array, passed: Comparison, context: OutputContext) -> Comparison:
+    """Return a failure if the float64 result shows that a 16-bit result was rounded towards zero, or else `passed`."""
+    dtype = dtype_of(actual.dtype)
+    if dtype.kind != "float" or dtype.size != 2 or context.arithmetic.compute_dtype:
+        return passed
+    float64_result = context.precise_result(None)
+    if float64_result is None or float64_result.shape != actual.shape:
+        return passed
+    if not is_exactly_truncated(spread_sample(actual).astype(np.float64), spread_sample(float64_result), dtype):
+        return passed
+    return _as_failure(passed, TRUNCATED, actual, expected)
+
+
+def _as_failure(passed: Comparison, reason: str, actual: Array, expected: Array) -> Comparison:
+    """Return a failure for a fault that all the unequal elements have together."""
+    return Comparison(False, passed.metrics | {"bad_elements": float(np.count_nonzero(actual != expected))}, reason)
 
 
 def _could_hide_a_fault(pair: ArrayPair) -> bool:
@@ -198,8 +224,7 @@ def _find_small_fault_in_float32(
     if times is None:
         return None
     reason = f"the error is {times:.2g} times that of plain loops in float32, which rounding cannot explain"
-    unequal_count = float(np.count_nonzero(pair.actual != pair.expected))
-    return Comparison(False, passed.metrics | {"bad_elements": unequal_count}, reason)
+    return _as_failure(passed, reason, pair.actual, pair.expected)
 
 
 def _is_worth_simulating(pair: ArrayPair, extra_results: ExtraResults) -> bool:

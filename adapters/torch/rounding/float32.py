@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from .steps import float_tensors_in, formula_in_steps, generator_of_errors
+from .steps import fits_in, float_tensors_in, formula_in_steps, generator_of_errors
 
 _EPS = torch.finfo(torch.float32).eps
 _LOSS_PER_PRODUCT = _EPS / 48  # Tensor cores cut the last bits off their running sum after every 16 products or so.
@@ -40,14 +40,18 @@ class PlainFloat32Kernel(TorchDispatchMode):
         self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if op.is_view or not float_tensors_in(args):
+        if op.is_view:
             return op(*args, **kwargs)
-        if op.overloadpacket.__name__ != "mean" and (in_steps := formula_in_steps(op)):
+        inputs = float_tensors_in(args)
+        # The function's inputs and each simulated result fit in float32. A constant such as 0.1 need not.
+        if not all(fits_in(torch.float32, tensor) for tensor in inputs if tensor.ndim):
+            raise NotImplementedError("a value was computed outside PyTorch's ops, so its error is not known")
+        if inputs and op.overloadpacket.__name__ != "mean" and (in_steps := formula_in_steps(op)):
             with self:
                 result = in_steps(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        result = self._run_step(op, args, kwargs)
+        result = self._run_step(op, args, kwargs) if inputs else op(*args, **kwargs)
         for output in float_tensors_in(result):
             if output.dtype == torch.float64:
                 output.copy_(output.float())

@@ -18,12 +18,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .steps import float_tensors_in, formula_in_steps, generator_of_errors
+from .steps import fits_in, float_tensors_in, formula_in_steps, generator_of_errors
 
 _INTEGER_TYPES = {torch.float64: torch.int64, torch.float32: torch.int32}  # to read the bits of a float
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _MAX_ERROR_OF_MEAN = 1 / 32  # in standard deviations
-_CORNER_LENGTH = 8  # This many elements along each axis are tested, to see whether a tensor's values fit in 16 bits.
 
 # A value that has been given its error is marked: its lowest bits are set to `_MARK`. Marked values get no second error
 # from an op that only moves or selects them.
@@ -75,9 +74,7 @@ class SimulatedRounding(TorchDispatchMode):
         """Return whether the tensor is a copy of a 16-bit input of the function, or was computed from one."""
         storage = tensor.untyped_storage()
         if storage not in self._stands_for_16_bits_by_storage:
-            corner = tensor[(slice(_CORNER_LENGTH),) * tensor.ndim]  # The whole tensor may be a huge KV cache.
-            is_exact = (corner.to(self._dtype) == corner) | corner.isnan()
-            self._stands_for_16_bits_by_storage[storage] = bool(is_exact.all())
+            self._stands_for_16_bits_by_storage[storage] = fits_in(self._dtype, tensor)
         return self._stands_for_16_bits_by_storage[storage]
 
     def _round_constant(self, constant: float) -> float:

@@ -20,6 +20,8 @@ _MAX_COUNTED_LOSS = 3  # A larger loss counts as this many steps, so that outlie
 # Truncation must explain the losses better than a rounded constant factor does. This is the least value of twice the
 # logarithm of the ratio of their likelihoods.
 _MIN_LIKELIHOOD_GAIN = 6
+FEWEST_ROUNDED_DOWN = 8  # This many values must be below the nearest one, to show that a result is exactly truncated.
+_LOSS_OF_FLOAT32 = 0.02  # A kernel's own arithmetic in float32 may change a value's loss by this much.
 # If values are all whole although that is less likely than this, the op is meant to give whole numbers.
 _MIN_CHANCE_OF_ALL_WHOLE = 1e-4
 
@@ -51,6 +53,30 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
     variance_gain = distinct_count * (variance_if_scaled - losses.var())
     is_likelier = distinct_count >= _FEWEST_DISTINCT_VALUES and variance_gain > _MIN_LIKELIHOOD_GAIN * losses.var()
     return bool(is_likelier and _is_loss_even(losses, mantissas))
+
+
+def is_exactly_truncated(actual: Array, float64_result: Array, dtype: DType) -> bool:
+    """Return whether the values are the float64 result rounded towards zero, and no constant factor explains that.
+
+    This needs far fewer values than `is_truncated`, but finds only kernels that have no other error.
+    """
+    sizes = np.abs(float64_result)
+    is_normal = (sizes >= dtype.smallest_normal) & (sizes <= dtype.max)
+    if not is_normal.any():
+        return False
+    is_counted = is_normal & (sizes >= np.quantile(sizes[is_normal], 0.25))  # Small values have other errors too.
+    sizes = sizes[is_counted]
+    steps = gap_between_values(sizes, dtype)
+    losses = (sizes - np.abs(actual[is_counted])) / steps
+    is_rounded_down = (losses > -_LOSS_OF_FLOAT32) & (losses < 1 + _LOSS_OF_FLOAT32)
+    is_below_nearest = losses > 0.5 + _LOSS_OF_FLOAT32
+    if not is_rounded_down.all() or np.unique(sizes[is_below_nearest]).size < FEWEST_ROUNDED_DOWN:
+        return False
+    # A kernel may also shrink all values by a rounded constant, and then round them to the nearest. Each value gives a
+    # range for the share by which it was shrunk. If the ranges overlap, such a constant exists.
+    least_shares = (losses - 0.5 - _LOSS_OF_FLOAT32) * steps / sizes
+    most_shares = (losses + 0.5 + _LOSS_OF_FLOAT32) * steps / sizes
+    return bool(least_shares.max() > most_shares.min())
 
 
 def _is_loss_even(losses: Array, mantissas: Array) -> bool:

@@ -17,6 +17,8 @@ from optrace.metrics.rounding import gap_between_values
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
 
+TRUNCATED = "values are truncated, and not rounded to the nearest"
+
 
 class SharedFault(NamedTuple):
     """A fault of a whole tile: its description for the user, and the metrics that measure it."""
@@ -87,7 +89,7 @@ def _find_wrong_last_rounding(
     truth = noise.float64_result[is_computed] if noise else expected
     if is_truncated(actual, truth, pair.dtype) and not is_truncated(expected, truth, pair.dtype):
         bias = least_squares_factor(truth, actual - truth)
-        return SharedFault("values are truncated, and not rounded to the nearest", {"bias": bias})
+        return SharedFault(TRUNCATED, {"bias": bias})
     if narrower := find_narrower_dtype_used(actual, expected, pair.dtype):
         return SharedFault(f"values have only the precision of {narrower}", {})
     return None

@@ -3,6 +3,7 @@
 import pytest
 
 from optrace import check, compare
+from support import record
 from verdict_support import record_aten, seeded, torch
 
 
@@ -23,6 +24,26 @@ def test_truncation_fails(dtype):
 def test_a_constant_that_was_rounded_down_is_no_truncation(constant):
     values = seeded(64, 256, dtype=torch.bfloat16)
     assert compare(values * torch.tensor([constant], dtype=torch.bfloat16), (values.float() * constant).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(16, 4), (64, 256)])
+def test_a_reference_shows_truncation_of_few_values_or_of_values_that_repeat(dtype, shape):
+    def gelu(x):
+        return torch.nn.functional.gelu(x)
+
+    case = record(gelu, (seeded(*shape) + 1).to(dtype))
+    assert "truncated" in check(case, lambda x: truncate(gelu(x.float()), dtype), ref=gelu).reason
+
+
+def test_a_rounded_constant_on_few_values_is_never_taken_for_truncation():
+    def scale(x, factor):
+        return (x.double() * factor).to(x.dtype)
+
+    for seed in range(40):
+        factor = 1 + 2**-7 + 2**-8 * (0.5 + seed / 81)  # In bfloat16, each of these is rounded down to 1 + 2**-7.
+        case = record(scale, seeded(48, seed=seed, dtype=torch.bfloat16), factor)
+        assert check(case, lambda x, factor: x * torch.tensor([factor], dtype=x.dtype), ref=scale)
 
 
 def test_whole_numbers_may_not_be_one_off():

@@ -53,13 +53,21 @@ def excessive_error_ratio(
     simulated_error = 0.0
     for nudge in FLOAT32_NUDGES:
         result = run_reference(nudge)
-        if result is None or result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
-            return None  # The reference's framework cannot simulate rounding.
+        if result is None or not _was_simulated(result, truth):
+            return None
         # Unlike `max`, `np.maximum` keeps a NaN.
         simulated_error = float(np.maximum(simulated_error, mean_error(result)))
     if not error > chance_factor * _TIMES_SIMULATED * simulated_error:
         return None
     return error / max(simulated_error, _FLOAT32.eps / 4)
+
+
+def _was_simulated(result: Array, truth: Array) -> bool:
+    """Return whether the result has errors, and was rounded to float32. Only PyTorch's ops can be simulated."""
+    if result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
+        return False
+    sample = _sample_of(result)
+    return np.array_equal(sample.astype(np.float32), sample, equal_nan=True)
 
 
 def _sample_of(values: Array) -> Array:
