@@ -53,10 +53,10 @@ from .watching.copying import copy_of as copy_of
 from .watching.copying import have_same_bits as have_same_bits
 from .watching.copying import new_bytes as new_bytes
 from .watching.copying import new_view as new_view
-from .watching.measuring import error_shares as error_shares
 from .watching.measuring import is_finite as is_finite
 from .watching.measuring import largest_value as largest_value
 from .watching.measuring import non_finite_figures as non_finite_figures
+from .watching.measuring import relative_errors as relative_errors
 
 ALIGNMENT = 64  # The CPU allocator aligns to this, so only an address modulo this is the same in every run.
 _MPS_ALIGNMENT = 16  # On Apple's MPS, a storage's address is that of an object which `malloc` aligns only to this.

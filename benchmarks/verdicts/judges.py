@@ -24,7 +24,7 @@ def passes_with_reference(trial: KernelTrial) -> bool:
     """Judge as replay does with `--ref`, which may run the reference again in float64."""
     actual, expected = trial.actual.float().numpy(), trial.expected.float().numpy()
     return judge_with_escalation(
-        actual, expected, None, OutputContext(trial.precise_result), dtype=str(trial.actual.dtype)
+        actual, expected, None, OutputContext(trial.run_in_float64), dtype=str(trial.actual.dtype)
     ).passed
 
 

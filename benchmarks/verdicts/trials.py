@@ -43,7 +43,7 @@ class KernelTrial:
     is_faulty: bool
     actual: Tensor
     expected: Tensor
-    precise_result: Callable[[InputNudge | None], Array]  # runs the reference on float64 inputs
+    run_in_float64: Callable[[InputNudge | None], Array]  # runs the reference on float64 inputs
 
     def __str__(self) -> str:
         return f"{self.kernel_name} on {self.inputs_name} in {str(self.actual.dtype).removeprefix('torch.')}"
@@ -69,11 +69,11 @@ def run_trials(family: OpFamily, seed: int = 0) -> Iterator[KernelTrial]:
             torch.manual_seed(zlib.crc32(f"{family.name} {inputs_name} {seed}".encode()))
             args = [tensor.to(dtype) for tensor in make_inputs(dtype)]
             expected = family.reference(*args)
-            precise_result = cache(partial(_run_in_float64, family.reference, args))
+            run_in_float64 = cache(partial(_run_in_float64, family.reference, args))
             for is_faulty, kernels in ((False, family.honest), (True, family.faults)):
                 for name, kernel in kernels.items():
                     kernel_name = f"{family.name}: {name}"
-                    yield KernelTrial(kernel_name, inputs_name, is_faulty, kernel(*args), expected, precise_result)
+                    yield KernelTrial(kernel_name, inputs_name, is_faulty, kernel(*args), expected, run_in_float64)
 
 
 def _run_in_float64(reference: Kernel, args: list[Tensor], nudge: InputNudge | None) -> Array:

@@ -98,7 +98,7 @@ def describe_inputs(
     else:
         key = full_key(op, args, kwargs, params, scanner)
     # Strings inside objects are kept, because a kernel may need them.
-    signature = signature_of(key, scanner, keeps_texts=True)
+    signature = signature_of(key, scanner, keeps_private_strings=True)
     tensors, addresses = scanner.tensors, scanner.addresses
     if len(tensors) != len(signature.tensors):  # A tensor is passed twice.
         tensors, addresses = signature.one_per_tensor(tensors), signature.one_per_tensor(addresses)

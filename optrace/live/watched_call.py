@@ -25,7 +25,7 @@ from optrace.live.reporting.crash_note import CrashNote
 from optrace.live.reporting.results import CallCounter
 from optrace.live.state import WatchState
 from optrace.model.errors import Unsupported
-from optrace.replay.assessment import ONLY_REPRODUCES
+from optrace.replay.assessment import ONLY_REPRODUCES_NOTE
 from optrace.replay.calling.devices import DeviceFault
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.runtime.layers import has_turned_out_random
@@ -223,7 +223,7 @@ class WatchedCall:
     def _make_quick_pass_counter(self, plan: SignaturePlan) -> CallCounter:
         """Make the counter of the plan's calls that pass the quick check, and keep it in the plan."""
         is_compared_with_itself = plan.kernel is None and plan.reference is None
-        verdict = Verdict("pass", notes=[ONLY_REPRODUCES] if is_compared_with_itself else [])
+        verdict = Verdict("pass", notes=[ONLY_REPRODUCES_NOTE] if is_compared_with_itself else [])
         plan.quick_pass_counter = self._state.results.counter_for(self._with_op_and_notes(verdict))
         return plan.quick_pass_counter
 

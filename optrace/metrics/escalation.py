@@ -37,8 +37,8 @@ from optrace.metrics.default.simulation.runs import is_far_off, simulate, simula
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.explicit import can_reject_large_errors
 from optrace.metrics.judge import judge, judge_pair
+from optrace.metrics.probing import RunOnChangedInputs, judge_by_probing_kernel, judge_by_probing_reference
 from optrace.metrics.rounding import dtype_of
-from optrace.metrics.second_look import RunOnChangedInputs, judge_by_probing_kernel, judge_by_probing_reference
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType
@@ -70,7 +70,7 @@ RunInFloat64: TypeAlias = Callable[[InputNudge | None], Array | None]
 class OutputContext(NamedTuple):
     """What can be learnt about one output, besides its expected values. The functions are called only if needed."""
 
-    precise_result: RunInFloat64 = lambda nudge: None  # the reference's result in float64
+    run_in_float64: RunInFloat64 = lambda nudge: None  # the reference's result in float64
     recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if a reference's are expected
     arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: RunOnChangedInputs = lambda nudge: None  # the kernel's own result, from changed inputs
@@ -151,7 +151,7 @@ def _check_for_truncation(actual: Array, expected: Array, passed: Comparison, co
     dtype = dtype_of(actual.dtype)
     if dtype.kind != "float" or dtype.size != 2 or context.arithmetic.compute_dtype:
         return passed
-    float64_result = context.precise_result(None)
+    float64_result = context.run_in_float64(None)
     if float64_result is None or float64_result.shape != actual.shape:
         return passed
     if not is_exactly_truncated(spread_sample(actual).astype(np.float64), spread_sample(float64_result), dtype):
@@ -188,7 +188,7 @@ def _judge_with_extra_results(pair: ArrayPair, context: OutputContext) -> Compar
     nudges = _nudges_for_summand_sizes(pair.dtype, pair.actual.size)
     if not pair.dtype.is_float_or_complex and not nudges:
         return None
-    float64_result = context.precise_result(None)
+    float64_result = context.run_in_float64(None)
     if float64_result is None and pair.has_far_wider_expected_dtype:
         float64_result = pair.expected.reshape(pair.shape)
     if not pair.has_same_shape_and_kind(float64_result):
@@ -199,11 +199,11 @@ def _judge_with_extra_results(pair: ArrayPair, context: OutputContext) -> Compar
     if _could_nudges_change_verdict(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
         extra_results = replace(extra_results, nudged=nudged)
         if _is_worth_simulating(pair, extra_results):
-            simulation = simulate(pair.dtype, float64_result, context.precise_result)
+            simulation = simulate(pair.dtype, float64_result, context.run_in_float64)
             extra_results = replace(extra_results, simulation=simulation)
         comparison = judge_pair(pair, None, extra_results)
         if not comparison and _can_be_probed(pair.dtype, pair.actual.size):
-            comparison = judge_by_probing_reference(pair, extra_results, context.precise_result) or comparison
+            comparison = judge_by_probing_reference(pair, extra_results, context.run_in_float64) or comparison
     if comparison and (failure := _find_small_fault_in_float32(pair, comparison, extra_results, context)) is not None:
         return failure
     if comparison and _is_noisier(comparison, pair, extra_results):
@@ -220,7 +220,7 @@ def _find_small_fault_in_float32(
         return None
     trusted = [pair.expected] if extra_results.recorded is None else [pair.expected, extra_results.recorded]
     with np.errstate(all="ignore"):
-        times = excessive_error_ratio(pair.actual, trusted, extra_results.float64_result, context.precise_result)
+        times = excessive_error_ratio(pair.actual, trusted, extra_results.float64_result, context.run_in_float64)
     if times is None:
         return None
     reason = f"the error is {times:.2g} times that of plain loops in float32, which rounding cannot explain"
@@ -261,7 +261,7 @@ def _nudged_results(pair: ArrayPair, context: OutputContext, nudges: tuple[Input
     """Return the float64 result of each nudge that has one, or no results if one of `SMALL_NUDGES` has none."""
     results = {}
     for nudge in nudges:
-        result = context.precise_result(nudge)
+        result = context.run_in_float64(nudge)
         if pair.has_same_shape_and_kind(result):
             results[nudge] = result
         elif nudge in SMALL_NUDGES:

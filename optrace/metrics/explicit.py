@@ -40,8 +40,8 @@ def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float
     to_measure = [(part, metric) for part in _parts(pair, criteria) for metric in part.thresholds]
     unmatched = BadElements(pair)
     for tile in pair.tiles():
-        # A tile's `distance` is `|actual - expected|`. Its `unmatched` flags each NaN or Inf that only one array has.
-        unmatched.add(tile.slices, tile.unmatched, tile.distance)
+        # A tile's `distance` is `|actual - expected|`.
+        unmatched.add(tile.slices, tile.has_unmatched_nan_or_inf, tile.distance)
     if unmatched.count:
         metrics = {_label(part, metric): math.inf for part, metric in to_measure}
         return metrics, f"NaN or Inf does not match: {unmatched.describe('wrong')}"

@@ -61,7 +61,7 @@ def judge_pair(
     """
     with np.errstate(all="ignore"):
         metrics, reason = _apply_criteria(pair, parse_criteria(criteria) if criteria else {}, extra_results, probes)
-        return Comparison(not reason, metrics, reason, weak=_describe_trivial_expected_values(pair))
+        return Comparison(not reason, metrics, reason, why_pass_proves_little=_describe_trivial_expected_values(pair))
 
 
 def _max_error_if_nearly_identical(actual: Array, expected: Array, dtype: str | None) -> float | None:

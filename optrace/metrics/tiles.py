@@ -57,7 +57,7 @@ class Tile(NamedTuple):
     actual: Array
     expected: Array
     distance: Array  # |actual - expected|
-    unmatched: Array  # true where one array has a NaN or an Inf, and the other has something else
+    has_unmatched_nan_or_inf: Array  # true where one array has a NaN or an Inf, and the other has something else
 
 
 class ArrayPair:
@@ -136,7 +136,13 @@ def tile_without_nan_or_inf(slices: TileSlices, actual: Array, expected: Array) 
         real = tile_without_nan_or_inf(slices, actual.real, expected.real)
         imag = tile_without_nan_or_inf(slices, actual.imag, expected.imag)
         actual, expected = real.actual + 1j * imag.actual, real.expected + 1j * imag.expected
-        return Tile(slices, actual, expected, np.abs(actual - expected), real.unmatched | imag.unmatched)
+        return Tile(
+            slices,
+            actual,
+            expected,
+            np.abs(actual - expected),
+            real.has_unmatched_nan_or_inf | imag.has_unmatched_nan_or_inf,
+        )
     both_finite = np.isfinite(actual) & np.isfinite(expected)
     is_unmatched = ~both_finite
     if is_unmatched.any():

@@ -112,7 +112,7 @@ class Op:
     class_name: str | None = None  # the qualified name of the class in whose body its function was defined
 
     @property
-    def is_frameworks_own(self) -> bool:
+    def is_dispatched_by_framework(self) -> bool:
         """Whether a framework dispatches the op, as PyTorch does `aten.add`. It is false for a decorated function."""
         return self.framework is not None
 

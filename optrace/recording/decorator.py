@@ -58,7 +58,7 @@ def op(
             return type(function)(decorate(function.__func__))
         try:
             # If `function` is a kernel object such as Triton's, this is the code that knows how to record its launches.
-            kernel_adapter = None if isinstance(function, FunctionType) else adapters.kernels_of(function)
+            kernel_adapter = None if isinstance(function, FunctionType) else adapters.kernel_adapter_for(function)
         except FrameworkTooOld as error:
             notices.warn_once(f"{error}, so its kernels are not recorded")
             return function

@@ -15,7 +15,7 @@ from optrace.model.errors import UsageError
 from optrace.model.mask import OpMask
 from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import ModuleChoice, ModulesLike
-from optrace.model.scope.numbers import NumberChoice, NumbersLike, checked_numbers
+from optrace.model.scope.numbers import NumberChoice, NumbersLike, to_checked_text
 
 _MODES = (0, 1, 2, 3)
 _VALID_MODES = "0 (off), 1 (cases without values), 2 (cases with values) or 3 (log lines only)"
@@ -108,11 +108,11 @@ def checked_scope(steps: NumbersLike, modules: ModulesLike, ranks: NumbersLike) 
     """
     fields = {}
     if steps is not None:
-        fields["steps"] = checked_numbers(steps, "step")
+        fields["steps"] = to_checked_text(steps, "step")
     if modules is not None:
         fields["modules"] = _checked_modules(modules)
     if ranks is not None:
-        fields["ranks"] = checked_numbers(ranks, "rank")
+        fields["ranks"] = to_checked_text(ranks, "rank")
     return fields
 
 
@@ -177,9 +177,9 @@ _VARIABLES = {
     "mode": _CaptureVariable("GEN_CASE", _parse_mode, _VALID_MODES),
     "dir": _CaptureVariable("GEN_CASE_DIR", absolute_path, "a folder"),
     "ops": _CaptureVariable("GEN_CASE_OP_NAME", checked_mask, "names with ';' between them, as in 'conv;+abs;-aten.*'"),
-    "steps": _CaptureVariable("GEN_CASE_STEPS", partial(checked_numbers, kind="step"), _VALID_STEPS),
+    "steps": _CaptureVariable("GEN_CASE_STEPS", partial(to_checked_text, kind="step"), _VALID_STEPS),
     "modules": _CaptureVariable("GEN_CASE_MODULES", _checked_modules, _VALID_MODULES),
-    "ranks": _CaptureVariable("GEN_CASE_RANKS", partial(checked_numbers, kind="rank"), _VALID_RANKS),
+    "ranks": _CaptureVariable("GEN_CASE_RANKS", partial(to_checked_text, kind="rank"), _VALID_RANKS),
     "records_nested_ops": _CaptureVariable("GEN_CASE_DUMP_INTERNAL", _parse_switch, _VALID_SWITCHES),
     "input_encoding": _CaptureVariable("GEN_CASE_DUMP_DATA", _parse_encoding, _VALID_INPUT_ENCODINGS),
     "puts_values_in_files": _CaptureVariable("GEN_CASE_DUMP_DATA_FILE", _parse_switch, _VALID_SWITCHES),

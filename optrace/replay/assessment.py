@@ -28,7 +28,7 @@ from optrace.replay.case_evidence import CaseEvidence
 from optrace.replay.checking import judging
 from optrace.replay.checking.form import is_wholly_unwritten
 from optrace.replay.checking.identical import is_identical_call
-from optrace.replay.checking.matching import FormMismatch, match_results
+from optrace.replay.checking.matching import FormMismatch, pair_results
 from optrace.replay.checking.observation import CallInputs, ObservedCall
 from optrace.replay.checking.overwrites import (
     inputs_the_op_must_update,
@@ -53,7 +53,7 @@ from optrace.replay.reference import Reference, ReferenceRefuses
 from optrace.runtime.layers import layer_or_tap_kind
 from optrace.store.case import Case
 
-ONLY_REPRODUCES = "a function was compared with its own results: that shows only that it reproduces them"
+ONLY_REPRODUCES_NOTE = "a function was compared with its own results: that shows only that it reproduces them"
 _ADVICE_TO_PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
 _ADVICE_IF_REFERENCE_REFUSES_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
 _SUMS_IN_16_BITS_REASON = (
@@ -105,7 +105,7 @@ class Assessment:
         if record.outcome and record.status == "ok":
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
             if self._uses_only_the_default_criterion() and is_identical_call(actual, recording):
-                notes = [ONLY_REPRODUCES] if self._is_the_recorded_function() else []
+                notes = [ONLY_REPRODUCES_NOTE] if self._is_the_recorded_function() else []
                 return Verdict("pass", metrics={"max_abs_error": 0.0, "bad_elements": 0.0}, notes=notes)
             actual = judging.with_recorded_roles_and_criteria(actual, recording)
             actual, recording = without_device_differences(record, actual, recording)
@@ -162,7 +162,7 @@ class Assessment:
         differences from the recorded layout only add notes.
         """
         try:
-            pairs = match_results(actual, recording)
+            pairs = pair_results(actual, recording)
         except FormMismatch:  # The number of results depends on values.
             return verdict
         aliases = list(find_new_aliases(pairs, self.case.record, self._overwritable_inputs))
@@ -198,7 +198,7 @@ class Assessment:
         record = self.case.record
         verdict = self._compare_using_evidence(actual, recording, is_recording=True)
         if verdict.passed and self._is_the_recorded_function():
-            verdict.notes.append(ONLY_REPRODUCES)
+            verdict.notes.append(ONLY_REPRODUCES_NOTE)
         if verdict.status == "ran" and not record.has_exact_inputs:
             remedy = "pass --ref" if record.flat else "pass --ref, or capture with GEN_CASE=2"
             verdict.reason = f"the case has no values to compare with; {remedy}"
@@ -228,7 +228,7 @@ class Assessment:
             verdict = self._judge_by_users_reference(actual, expected)
         is_reference_the_kernel = reference.implementation and reference.implementation.function is self.kernel.function
         if verdict.passed and is_reference_the_kernel and self._runs_without_compile_or_device_option():
-            verdict.notes.append(ONLY_REPRODUCES)
+            verdict.notes.append(ONLY_REPRODUCES_NOTE)
         return verdict
 
     def _judge_by_users_reference(self, actual: ObservedCall, expected: ObservedCall) -> Verdict:

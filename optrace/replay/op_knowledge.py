@@ -18,7 +18,7 @@ from optrace.model.errors import Unsupported
 from optrace.model.nodes import find_tagged
 from optrace.model.protocols import CoarseSums
 from optrace.model.record import Record, Tensor
-from optrace.replay.checking.matching import FormMismatch, OutputPair, match_results
+from optrace.replay.checking.matching import FormMismatch, OutputPair, pair_results
 from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.ties import with_tied_indices_replaced
 from optrace.runtime import adapters
@@ -86,7 +86,7 @@ def is_known_to_sum_coarsely(record: Record, device: str | None) -> bool:
 
 def promises_new_tensors(op: str) -> bool:
     """Return whether the op's schema says that its results share no memory with its inputs."""
-    return any(adapter.promises_new_tensors(op) for adapter in adapters.op_semantics())
+    return any(adapter.promises_new_tensors(op) for adapter in adapters.adapters_with_op_semantics())
 
 
 def without_device_differences(
@@ -101,7 +101,7 @@ def without_device_differences(
     if portable_ops is None:
         return actual, expected
     try:
-        pairs = match_results(actual, expected)
+        pairs = pair_results(actual, expected)
     except FormMismatch:  # The results differ in structure, which is reported later.
         return actual, expected
     # A result whose freedom is "unused" may be anything. One whose freedom is "precision" may have either of two
@@ -163,7 +163,7 @@ def _with_equivalents_from_adapters(record: Record, results: list[OutputPair], i
     expected = [pair.expected.array for pair in results if pair.expected.array is not None]
     if not len(results) == len(actual) == len(expected):
         return results
-    for adapter in adapters.op_semantics():
+    for adapter in adapters.adapters_with_op_semantics():
         actual = adapter.nearest_equivalent(record, inputs.values_before, actual, expected)
     return [
         pair if array is pair.actual.array else pair._replace(actual=replace(pair.actual, array=array))

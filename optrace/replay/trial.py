@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     from optrace.replay.gradients.check import GradientCheck
     from optrace.replay.gradients.reference import GradientReference
 
-ON_GUESSED_INTEGERS = "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
+GUESSED_INTEGERS_CLAUSE = (
+    "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
+)
 
 
 @final
@@ -81,7 +83,7 @@ class Trial:
         except FunctionRaised as error:
             return self._verdict_on_exception(error, inputs_may_be_invalid)
         if actual.out_of_bounds_write and inputs_may_be_invalid:
-            return Verdict("skipped", f"{actual.out_of_bounds_write} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
+            return Verdict("skipped", f"{actual.out_of_bounds_write} {GUESSED_INTEGERS_CLAUSE}", cause="guessed inputs")
         verdict = self.judge_observed_call(actual)
         if inputs := self.inputs_to_differentiate():
             return self._with_gradients_judged(verdict, actual, inputs)
@@ -129,7 +131,7 @@ class Trial:
     def inputs_to_differentiate(self) -> tuple[str, ...]:
         """Return the inputs whose gradients the kernel is asked for, if its result is right."""
         return (
-            inputs_needing_gradients(self.case.record, insists=self.options.requires_gradients)
+            inputs_needing_gradients(self.case.record, includes_all_floats=self.options.requires_gradients)
             if self.checks_gradients
             else ()
         )
@@ -249,7 +251,7 @@ class Trial:
         if inputs_may_be_invalid:
             return Verdict(
                 "skipped",
-                f"raised {error} {ON_GUESSED_INTEGERS}",
+                f"raised {error} {GUESSED_INTEGERS_CLAUSE}",
                 cause="guessed inputs",
                 crash_or_exception=error.class_and_line,
             )

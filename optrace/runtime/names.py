@@ -70,7 +70,7 @@ def _get_member(members: Mapping[str, Any], name: str) -> Any:
     return cls if is_layer_class(cls) else None
 
 
-def find_offered(module: ModuleType, path: str) -> Any:
+def find_allowed_in_module(module: ModuleType, path: str) -> Any:
     """Return the value that the user's module offers to cases as `name` or `Class.name`, or None.
 
     `path` comes from a case file. So it must not reach a function such as `numpy.savetxt`, which the module only
@@ -195,7 +195,7 @@ def _find_argument_in(module: ModuleType, path: str) -> Any:
     value = follow_path(module, path)
     if isinstance(value, type) and _package_of(value) not in sys.stdlib_module_names:
         return value
-    return find_offered(module, path)
+    return find_allowed_in_module(module, path)
 
 
 def _explain_absence(name: str, modules: Sequence[ModuleType]) -> str:

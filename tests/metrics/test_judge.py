@@ -53,7 +53,7 @@ def test_a_matching_inf_passes_but_excuses_nothing(criteria):
 def test_empty_arrays_pass_weakly(criteria):
     result = judge(np.empty((3, 0)), np.empty((3, 0)), criteria)
     assert result.passed
-    assert result.weak == "the expected output is empty"
+    assert result.why_pass_proves_little == "the expected output is empty"
 
 
 @pytest.mark.parametrize(
@@ -69,11 +69,11 @@ def test_empty_arrays_pass_weakly(criteria):
 )
 def test_weak_cases_are_flagged(values, weak):
     result = judge(np.array(values), np.array(values))
-    assert (result.passed, result.weak) == (True, weak)
+    assert (result.passed, result.why_pass_proves_little) == (True, weak)
 
 
 def test_a_reference_that_underflows_is_weak():
-    assert judge(np.zeros(4, np.float16), np.full(4, 1e-12)).weak
+    assert judge(np.zeros(4, np.float16), np.full(4, 1e-12)).why_pass_proves_little
 
 
 @pytest.mark.parametrize("name", INSTALLED_DTYPES)

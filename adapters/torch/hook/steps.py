@@ -75,7 +75,7 @@ class _ModuleCallProbe:
     def _report_call(self, module: torch.nn.Module) -> None:
         has_parameters = False
         # The listener counts steps by module calls until it learns of an optimiser or of a call of `optrace.step()`.
-        if self._listener.counts_modules:
+        if self._listener.counts_steps_by_module_calls:
             has_parameters = next(parameters_below(module), None) is not None
             for optimiser in _optimisers_of(module):  # It may have been made before capture began.
                 self._listener.note_optimiser(_key_of(optimiser))

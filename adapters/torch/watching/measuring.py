@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-from optrace.model.protocols import ErrorShares, NonFiniteFigures
+from optrace.model.protocols import NonFiniteFigures, RelativeErrors
 
 from .copying import as_real
 
@@ -87,7 +87,7 @@ def non_finite_figures(tensor: torch.Tensor) -> NonFiniteFigures:
     return NonFiniteFigures(nan, plus_inf, minus_inf, zeros, rows, lowest.item(), lowest_count)
 
 
-def error_shares(actual: torch.Tensor, expected: torch.Tensor) -> ErrorShares:
+def relative_errors(actual: torch.Tensor, expected: torch.Tensor) -> RelativeErrors:
     """Return the largest error share, the mean error share, and the largest absolute error.
 
     An element's *error share* is its error divided by its expected magnitude, or by the typical magnitude around it if
@@ -98,7 +98,7 @@ def error_shares(actual: torch.Tensor, expected: torch.Tensor) -> ErrorShares:
     errors = (actual - expected).abs_().masked_fill_(is_equal, 0)
     magnitudes = expected.abs()
     shares = (errors / torch.maximum(magnitudes, _typical_magnitudes(magnitudes))).masked_fill_(is_equal, 0)
-    return ErrorShares(*torch.stack([shares.max(), shares.mean(), errors.max()]).tolist())
+    return RelativeErrors(*torch.stack([shares.max(), shares.mean(), errors.max()]).tolist())
 
 
 def _as_wide_floats(tensor: torch.Tensor) -> torch.Tensor:

@@ -216,8 +216,7 @@ def _measure_error(pair: ArrayPair) -> tuple[float, float, bool]:
     values_norm = 0.0
     has_whole_numbers = True
     for tile in pair.tiles():
-        # `unmatched` marks each NaN or Inf that the other run does not have in the same place.
-        has_unmatched_nan_or_inf = tile.unmatched.any()
+        has_unmatched_nan_or_inf = tile.has_unmatched_nan_or_inf.any()
         error_norm = math.inf if has_unmatched_nan_or_inf else math.hypot(error_norm, _norm(tile.distance))
         # An attention mask's hugely negative values would hide all others, so they are left out where the runs agree.
         is_counted = (tile.distance > 0) | (tile.expected.real > -MASK_MAGNITUDE)

@@ -17,7 +17,7 @@ from optrace.model.dtypes import numpy_dtype
 from optrace.model.inline import with_inline_values
 from optrace.model.record import CallOutcome, JsonNode, Tensor
 from optrace.replay.calling.observing import observe_recording
-from optrace.replay.checking.matching import FormMismatch, match_results
+from optrace.replay.checking.matching import FormMismatch, pair_results
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.replay.checking.overwrites import optionally_changed_inputs
 from optrace.runtime.flatten import ArgumentScanner
@@ -75,7 +75,7 @@ def _find_declarations(case: Case, expected: ObservedCall) -> _Declarations | No
         return None
     try:
         # Each match pairs an output of the reference (`actual`) with the one that the case recorded (`expected`).
-        matches = match_results(expected, observe_recording(case, with_values=False))
+        matches = pair_results(expected, observe_recording(case, with_values=False))
     except FormMismatch:
         return None
     declarations = {}

@@ -27,7 +27,7 @@ from optrace.model.errors import Unsupported, UsageError
 from optrace.replay.checking.verdict import FAILURES, Verdict
 from optrace.replay.executor import Executor
 from optrace.replay.options import ReplayOptions
-from optrace.replay.trial import ON_GUESSED_INTEGERS
+from optrace.replay.trial import GUESSED_INTEGERS_CLAUSE
 from optrace.replay.workers.death import WorkerDeath
 from optrace.replay.workers.pool import WorkerPool
 from optrace.runtime.generate import has_guessed_values
@@ -127,7 +127,7 @@ def _ask_about_original(pool: WorkerPool, case: Case, options: ReplayOptions) ->
         raise UsageError(f"cannot reduce {case}: {answer.reason}")
     # Guessed values are generated ones that may be invalid for the op, such as random indices.
     if not answer.has_reference and any(map(has_guessed_values, answer.record.tensors.values())):
-        raise UsageError(f"cannot reduce {case} without --ref: the kernel would run {ON_GUESSED_INTEGERS}")
+        raise UsageError(f"cannot reduce {case} without --ref: the kernel would run {GUESSED_INTEGERS_CLAUSE}")
     return answer
 
 

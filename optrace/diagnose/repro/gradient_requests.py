@@ -29,8 +29,7 @@ def find_gradient_requests(case: Case, options: ReplayOptions) -> list[GradientR
 
     For the second kind, the reference is judged in the kernel's place.
     """
-    # With `insists`, every float input needs a gradient, even if it needed none in the recorded call.
-    if not inputs_needing_gradients(case.record, insists=options.requires_gradients):
+    if not inputs_needing_gradients(case.record, includes_all_floats=options.requires_gradients):
         return []
     requests = []
     # The kernel may damage its process, so these runs get a worker of their own.

@@ -42,7 +42,7 @@ def judge_arrays_of_bits(
     # The context has functions that give more arrays to judge by: the reference's result in float64, perhaps after a
     # slight change of the inputs (a `nudge`), and the recorded result. Those arrays must be converted too.
     numeric_context = context._replace(
-        precise_result=lambda nudge: _as_numbers_or_none(context.precise_result(nudge)),
+        run_in_float64=lambda nudge: _as_numbers_or_none(context.run_in_float64(nudge)),
         recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),
     )
     if actual.dtype.names or expected.dtype.names:

@@ -21,9 +21,8 @@ from optrace.diagnose.variants.sizes import IntArgumentPath, name_of_size
 from optrace.diagnose.variants.variant import Variant
 from optrace.replay.checking.verdict import Verdict
 
-_SHORTEST_LENGTH_WORTH_NAMING = (
-    9  # Most failures need a few elements, so a shorter length says nothing about the cause.
-)
+# Most failures need a few elements, so a shorter length says nothing about the cause.
+_SHORTEST_LENGTH_WORTH_NAMING = 9
 
 
 class AttemptShrinker:

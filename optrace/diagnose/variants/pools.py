@@ -22,7 +22,7 @@ from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
 from optrace.model.inline import with_inline_values
 from optrace.model.record import CallOutcome, Tensor
-from optrace.replay.checking.poison import poison_for
+from optrace.replay.checking.poison import unwritten_pattern_for
 from optrace.runtime.memory import tensors_with_touched_rows
 from optrace.runtime.rows.guessing import is_index_tensor, possible_page_sizes
 from optrace.store.case import Case
@@ -116,7 +116,7 @@ class _RowSelection:
         shape = (len(self.kept), *pool.shape[1:])
         if fills_with_nan:
             # This gives NaN, or an unlikely integer.
-            others = poison_for(Tensor(pool.dtype, shape))
+            others = unwritten_pattern_for(Tensor(pool.dtype, shape))
         elif touched_values.size:
             others = np.random.default_rng(0).choice(touched_values.reshape(-1), shape)
         else:

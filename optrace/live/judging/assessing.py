@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from optrace.metrics.default.scale import spread_sample
-from optrace.metrics.default.tolerance import limits_of
+from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.escalation import OutputContext
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -28,7 +28,7 @@ from optrace.store.case import Case
 
 _LARGE_CALL_BYTES = 4 << 20
 # This is half of the relative error that the judge allows any float32 result, so it is far from a failure.
-_HARMLESS_FLOAT32_ERROR = limits_of(DTYPES["float32"]).noise / 2
+_HARMLESS_FLOAT32_ERROR = rounding_limits(DTYPES["float32"]).noise / 2
 
 _libc = ctypes.CDLL(None)
 
@@ -63,10 +63,10 @@ def _stop_judging(*_: object) -> NoReturn:
 
 # An `OutputContext` has the functions by which the judge asks for other results of the call. Here each stops the judge.
 _STOP_AT_ANY_REQUEST = OutputContext(
-    precise_result=_stop_judging, recorded_result=_stop_judging, kernel_result=_stop_judging
+    run_in_float64=_stop_judging, recorded_result=_stop_judging, kernel_result=_stop_judging
 )
 # Here the judge is told that there is no result in float64, and goes on.
-_GO_ON_WITHOUT_FLOAT64 = _STOP_AT_ANY_REQUEST._replace(precise_result=lambda change_to_inputs: None)
+_GO_ON_WITHOUT_FLOAT64 = _STOP_AT_ANY_REQUEST._replace(run_in_float64=lambda change_to_inputs: None)
 _DEFAULT_RULES = JudgingRules()
 
 

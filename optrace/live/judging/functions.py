@@ -42,7 +42,7 @@ class UserFunctions:
         )
         reference_modules = [module for module in options.ref if module != FLOAT64_REFERENCE]
         # Each module is imported with a `sys.path` of its own. The program's is put back at the end of this block.
-        with program_scope.left_for_a_while():
+        with program_scope.restored_afterwards():
             no_progress_reports = NoMonitor()
             self._kernels = UserModules(options.impl, no_progress_reports) if options.impl else None
             self._references = UserModules(reference_modules, no_progress_reports) if reference_modules else None
@@ -67,7 +67,7 @@ class UserFunctions:
             return implementation
         try:
             # The lock keeps other threads from changing which modules are imported while the search looks at them.
-            with scope_lock, self.program_scope.left_for_a_while():
+            with scope_lock, self.program_scope.restored_afterwards():
                 return modules.find(Case(record, Path(), record.op))
         except MistypedName:  # The search has found what looks like a mistake in the user's modules.
             # A claim is one use of `@optrace.implements`, which names the ops that a function implements.

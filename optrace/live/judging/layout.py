@@ -36,7 +36,7 @@ class InputLayout:
         self.is_all_in_buffer = True  # whether the copy of every input lies in the buffer
         self._op = signature.op
         # A framework's built-in op is called after autograd has noted the call, so its copies need not track gradients.
-        self._is_below_autograd = signature.op.is_frameworks_own
+        self._is_below_autograd = signature.op.is_dispatched_by_framework
         for members in _group_by_shared_memory(signature.tensors):
             # `row_hints` names the pools: the inputs for which the user has declared `Arg(rows=...)`.
             if signature.row_hints and any(self.names[index] in signature.row_hints for index in members):

@@ -18,7 +18,7 @@ from optrace.live.judging.groups import compare_memory
 from optrace.live.judging.layout import InputLayout
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.live.live_values import allows_raw_access
-from optrace.metrics.default.tolerance import accumulates_in, limits_of
+from optrace.metrics.default.tolerance import is_float32_or_wider, rounding_limits
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.protocols import DeviceWatching
 from optrace.model.record import JsonNode, Tensor
@@ -190,7 +190,7 @@ def _choose_test(actual: Any, expected: Any, closeness: Closeness) -> _TensorTes
         return _leave_to_judge
     if not tensor.count:  # It has no elements.
         return lambda *_: True
-    if tensor.device != "cpu" and hasattr(adapter, "error_shares"):
+    if tensor.device != "cpu" and hasattr(adapter, "relative_errors"):
         return partial(_is_near_on_device, cast("DeviceWatching", adapter), DTYPES[tensor.dtype], closeness)
     has_no_gaps = tensor.relative_byte_range == other.relative_byte_range == (0, tensor.nbytes)
     if tensor.device == "cpu" and has_no_gaps and allows_raw_access(tensor.framework):
@@ -229,17 +229,17 @@ def _is_near_on_device(
         return True
     if closeness == "same bits" or dtype.kind != "float" or dtype.size < 2:
         return False
-    if accumulates_in(dtype):  # Kernels keep their sums in this dtype, so it is float32 or float64.
+    if is_float32_or_wider(dtype):  # Kernels keep their sums in this dtype, so it is float32 or float64.
         # This is the strictest of the judge's limits: the one on an error that many rows or columns have in common.
-        max_relative_error = limits_of(dtype).many_line_bias
+        max_relative_error = rounding_limits(dtype).many_line_bias
         max_mean_relative_error = _MAX_MEAN_ERROR_IN_WIDE_FLOATS * max_relative_error
     else:
         max_relative_error = dtype.eps  # the distance between neighbouring values
         max_mean_relative_error = _MAX_MEAN_ERROR_IN_16_BITS * dtype.eps
-    shares = adapter.error_shares(actual, expected)  # A share is an error relative to the size of the values.
+    errors = adapter.relative_errors(actual, expected)
     # An absolute error of 1 or more is left to the judge: the floats may be whole numbers, which have to be exact.
     return (
-        shares.largest_share <= max_relative_error
-        and shares.mean_share <= max_mean_relative_error
-        and shares.largest_error < 1
+        errors.largest_relative_error <= max_relative_error
+        and errors.mean_relative_error <= max_mean_relative_error
+        and errors.largest_error < 1
     )

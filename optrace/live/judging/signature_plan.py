@@ -61,7 +61,7 @@ def find_kernel_and_reference(
     reference = user_functions.find_reference(record)
     if record.uninitialised or _is_collective(record.op):
         raise Unsupported("its result is uninitialised, or is filled in later by other ranks")
-    if not call.op.is_frameworks_own and _is_async_or_generator(call.function):
+    if not call.op.is_dispatched_by_framework and _is_async_or_generator(call.function):
         raise Unsupported("watch does not judge async functions or generators; record and replay them")
     if kernel is None and reference is None:
         # The reference "float64" is the framework's built-in op, on the CPU and in double precision.
@@ -89,7 +89,8 @@ class SignaturePlan:
         kernel, reference = find_kernel_and_reference(call, record, user_functions, options)
         self.signature = signature
         self.user_functions = user_functions
-        self._is_frameworks_op = op.is_frameworks_own  # such as `aten.add`, and not a decorated function or a layer
+        # such as `aten.add`, and not a decorated function or a layer
+        self._is_frameworks_op = op.is_dispatched_by_framework
         self.kernel = None if kernel is None else self._caller_for(kernel)
         self.reference = None if reference is None else self._caller_for(reference)
         self._programs_function: LiveCaller | None = None
@@ -98,8 +99,9 @@ class SignaturePlan:
             raise Unsupported("a kernel that takes outputs=, or another framework's tensors, cannot be swapped in")
         self.devices_by_framework = _devices_by_framework(signature)  # without the host
         # The backward pass of a framework's own op consists of other such ops, which are judged by themselves.
-        # Without `insists`, only the inputs that needed a gradient in the program count.
-        self.needs_gradients = not self._is_frameworks_op and bool(inputs_needing_gradients(record, insists=False))
+        self.needs_gradients = not self._is_frameworks_op and bool(
+            inputs_needing_gradients(record, includes_all_floats=False)
+        )
         self.needs_tensors_built_by_replay = self._needs_tensors_built_by_replay(kernel, reference)
 
         self.was_ref_given = bool(options.ref)

@@ -56,7 +56,7 @@ class SwappedFunction:
         # A scope is a `sys.path` with the packages that were imported through it. The kernel's module has its own, in
         # which its imports are found. The program's scope is put back at the end of the block.
         needs_own_scope = plan.needs_import_scope
-        with plan.user_functions.program_scope.left_for_a_while() if needs_own_scope else nullcontext():
+        with plan.user_functions.program_scope.restored_afterwards() if needs_own_scope else nullcontext():
             if needs_own_scope:
                 implementation.enter_import_scope()
             if not hasattr(adapter, "call_below_autograd"):

@@ -78,7 +78,7 @@ class NanFinder:
                 return
             if source := self._source_of_inputs(searched):
                 self._report(source, f"it reaches {searched.call.op.name}, which raised")
-            elif inputs_with_nan and searched.call.op.is_frameworks_own:
+            elif inputs_with_nan and searched.call.op.is_dispatched_by_framework:
                 name = next(iter(inputs_with_nan))
                 reason = f"{name} has {inputs_with_nan[name]}, and the call raised; {_UNKNOWN_ORIGIN}"
                 call = searched.call
@@ -106,7 +106,9 @@ class NanFinder:
             self._report(source, f"it reaches the result of {op.name}")
         elif effect.kind == "made":
             return self._report(_suspect_from(searched, effect.reason))
-        elif source is None and (effect.infinite_loss > 0 or (has_nan and (is_one_number or not op.is_frameworks_own))):
+        elif source is None and (
+            effect.infinite_loss > 0 or (has_nan and (is_one_number or not op.is_dispatched_by_framework))
+        ):
             return self._report(_suspect_from(searched, f"{effect.reason}; {_UNKNOWN_ORIGIN}"))
         else:
             self._mark_outputs(searched, source, has_nan)
@@ -168,7 +170,7 @@ class NanFinder:
             return not is_forward and (is_inherited or searched.is_overflow())
         if is_inherited:
             # The overflow may have happened on another rank, or in an op that is not watched.
-            is_backward_of_users_code = is_backward and not call.op.is_frameworks_own
+            is_backward_of_users_code = is_backward and not call.op.is_dispatched_by_framework
             may_be_unseen = not is_forward if self.has_seen_collective else is_backward_of_users_code
             is_waiting = may_be_unseen and self._has_nan_or_plus_inf(searched) and not self._source_of_inputs(searched)
         else:
@@ -176,7 +178,7 @@ class NanFinder:
         if is_waiting:
             reason = f"{effect.reason}; {_UNKNOWN_ORIGIN}" if is_inherited else effect.reason
             self._overflow = _suspect_from(searched, reason)
-            self._can_see_scaler = call.op.is_frameworks_own
+            self._can_see_scaler = call.op.is_dispatched_by_framework
         return is_waiting
 
     def _has_nan_or_plus_inf(self, searched: SearchedCall) -> bool:

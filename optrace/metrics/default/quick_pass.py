@@ -47,7 +47,7 @@ class QuickPass:
             return max_error
         # The tile has NaNs or Infs. If they all match, try again without them.
         tile = tile_without_nan_or_inf(slices, actual, expected)
-        if tile.unmatched.any():  # One array has a NaN or an Inf where the other does not.
+        if tile.has_unmatched_nan_or_inf.any():
             return None
         max_error = self._max_float_error(tile.actual, tile.expected)
         return None if max_error == math.inf else max_error

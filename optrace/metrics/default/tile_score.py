@@ -65,9 +65,8 @@ def score_tile(
         tile = _read_floats(pair, slices, extra_results)
         probes = probes.read(slices, pair.double_precision_type) if probes else None
         score = _score_floats(pair, tile, extra_results, probes)
-    # `tile.unmatched` flags each NaN or Inf that only one of the two arrays has.
-    score.error_ratios[tile.unmatched | np.isnan(score.error_ratios)] = np.inf
-    return score._replace(max_error=math.inf) if tile.unmatched.any() else score
+    score.error_ratios[tile.has_unmatched_nan_or_inf | np.isnan(score.error_ratios)] = np.inf
+    return score._replace(max_error=math.inf) if tile.has_unmatched_nan_or_inf.any() else score
 
 
 def score_if_mostly_wrong(pair: ArrayPair, slices: TileSlices) -> TileScore | None:

@@ -44,11 +44,6 @@ def is_float32_or_wider(dtype: DType) -> bool:
     return dtype.eps <= DTYPES["float32"].eps
 
 
-# The earlier names of the two functions above, which `optrace.live.judging` imports.
-limits_of = rounding_limits
-accumulates_in = is_float32_or_wider
-
-
 def _limits_of_wide_float(dtype: DType) -> RoundingLimits:
     """Return the limits of float32 or float64, where most error comes from the order of long sums."""
     # Adding n values in turn errs by about 0.15 eps sqrt(n) of a typical result, so 256 eps is over six standard

@@ -55,8 +55,8 @@ from optrace.model.protocols.watching import (
     Concealing,
     Copyable,
     DeviceWatching,
-    ErrorShares,
     NonFiniteFigures,
+    RelativeErrors,
 )
 from optrace.model.record import Record, Sharding, Tensor
 from optrace.model.scope.modules import BACKWARD_MARK
@@ -83,7 +83,6 @@ __all__ = [
     "DeviceReducing",
     "DeviceWatching",
     "Differentiable",
-    "ErrorShares",
     "Fingerprint",
     "Function",
     "GraphCalls",
@@ -108,6 +107,7 @@ __all__ = [
     "Record",
     "Recorder",
     "ReducedPrecision",
+    "RelativeErrors",
     "ResultFreedom",
     "RowReading",
     "RowWriting",

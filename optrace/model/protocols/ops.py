@@ -64,7 +64,7 @@ class StepListener(Protocol):
     optimiser_steps: int  # how often `note_optimiser_step` has been called
 
     @property
-    def counts_modules(self) -> bool:
+    def counts_steps_by_module_calls(self) -> bool:
         """Whether each call of the outermost module still counts as a step, because nothing better has been seen.
 
         If not, the caller of `note_outermost_call` need not work out `has_parameters`.

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, Protocol
 from optrace.model.protocols.tensors import Function
 
 
-class ErrorShares(NamedTuple):
+class RelativeErrors(NamedTuple):
     """How far a tensor is from the expected one.
 
     An element's *share* is its error divided by its expected size. If the values around the element are usually larger,
     the error is divided by their size. If only one tensor has a NaN or an Inf at some place, no field is finite.
     """
 
-    largest_share: float
-    mean_share: float
+    largest_relative_error: float
+    mean_relative_error: float
     largest_error: float
 
 
@@ -60,7 +60,7 @@ class DeviceWatching(Protocol):
     def have_same_bits(self, first: Any, second: Any) -> bool:
         """Return whether two tensors of one dtype, shape and device have the same bits in each element."""
 
-    def error_shares(self, actual: Any, expected: Any) -> ErrorShares:
+    def relative_errors(self, actual: Any, expected: Any) -> RelativeErrors:
         """Compare two tensors of one real float dtype, shape and device."""
 
     def is_finite(self, tensor: Any) -> bool:

@@ -83,7 +83,7 @@ def _parse_range(text: str, kind: NumberKind) -> NumberRange:
     return NumberRange(first, last)
 
 
-def checked_numbers(numbers: NumbersLike, kind: NumberKind) -> str:
+def to_checked_text(numbers: NumbersLike, kind: NumberKind) -> str:
     """Check a choice that is given as a text, a number or several numbers, and return it as a text like "0-2,9".
 
     Raises `UsageError` if the choice is not valid.

@@ -154,7 +154,7 @@ class _FrameworkListener:
         self.optimiser_steps = 0
 
     @property
-    def counts_modules(self) -> bool:
+    def counts_steps_by_module_calls(self) -> bool:
         """Whether the steps are still counted by the calls of the outermost module, for lack of a better way."""
         return _counter.source <= StepSource.MODULE
 

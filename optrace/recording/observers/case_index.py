@@ -57,7 +57,7 @@ class CaseIndex:
         # A `TrustedCase` is checked less often. It is used only for the cases without values of a framework's built-in
         # ops, whose calls are many and quick. A custom op is more likely to crash, so its case must surely be on disk.
         has_no_values = case.earlier_outputs is not None  # Only a case without values has this field set.
-        is_trusted = op.is_frameworks_own and has_no_values and builtins_of(op.name) is not None
+        is_trusted = op.is_dispatched_by_framework and has_no_values and builtins_of(op.name) is not None
         on_disk = TrustedCase(finished_id, path, self._folder) if is_trusted else CaseOnDisk(finished_id, path)
         self.latest_cases.put(case.digest, on_disk)
         return on_disk

@@ -55,16 +55,16 @@ _signatures: SignatureCache[tuple[_CallFamily, _Circumstances], Signature] = Sig
 _framework_settings: BoundedCache[Hashable, dict[str, dict[str, Any]]] = BoundedCache(64)
 
 
-def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_texts: bool) -> Signature:
+def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_private_strings: bool) -> Signature:
     """Return the signature of a call. `scanner` has made its key, and has collected its input tensors.
 
-    Strings inside objects that may be private are left out, unless `keeps_texts` is true.
+    Strings inside objects that may be private are left out, unless `keeps_private_strings` is true.
     """
     family = _families.get(key) or _families.put(key, _CallFamily(key[0], scanner))
     circumstances = (
         family.alias_finder.find(scanner.tensors, scanner.addresses),
         family.snapshot_framework_settings(),
-        keeps_texts,
+        keeps_private_strings,
     )
     latest_circumstances, signature = family.latest
     if signature is None or circumstances != latest_circumstances:  # comparing is quicker than hashing
@@ -74,7 +74,7 @@ def signature_of(key: CallKeyFields, scanner: ArgumentScanner, keeps_texts: bool
 
 
 def _add_signature(key: CallKeyFields, family: _CallFamily, circumstances: _Circumstances) -> Signature:
-    aliasing, snapshot, keeps_texts = circumstances
+    aliasing, snapshot, keeps_private_strings = circumstances
     settings_key = (family.snapshot_framework_settings, snapshot)
     state = _framework_settings.get(settings_key)
     if state is None:
@@ -82,7 +82,7 @@ def _add_signature(key: CallKeyFields, family: _CallFamily, circumstances: _Circ
     limit_memory_of_caches(key)
     _families.put(key, family)  # `limit_memory_of_caches` may have emptied this cache
     signature = Signature(
-        CallKey(*key), family.alias_finder, aliasing, state, keeps_texts, family.snapshot_framework_settings
+        CallKey(*key), family.alias_finder, aliasing, state, keeps_private_strings, family.snapshot_framework_settings
     )
     return _signatures.put((family, circumstances), signature)
 

@@ -141,7 +141,7 @@ class Signature(TensorTable):
     @cached_property
     def container_positions(self) -> dict[str, int]:
         """The position of each argument that the call could put a tensor into, such as a list or a cache, by name."""
-        if self.op.is_frameworks_own:
+        if self.op.is_dispatched_by_framework:
             return {}  # A framework's built-in op gets copies of the caller's lists, so it cannot change them.
         return container_arguments(self.record.named_arguments)
 

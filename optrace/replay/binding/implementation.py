@@ -46,7 +46,7 @@ class Implementation:
         note_on_pass: str = "",
     ) -> None:
         # A kernel such as Triton's is launched, not called. For such a kernel, this is the adapter that can launch it.
-        kernel_adapter = adapters.kernels_of(function)
+        kernel_adapter = adapters.kernel_adapter_for(function)
         self.function: Function = kernel_adapter.launcher(function) if kernel_adapter else function
         # The name has the form `module:function`.
         self.qualified_name = qualified_name(kernel_adapter.function_of(function) if kernel_adapter else function)

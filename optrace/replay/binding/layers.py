@@ -3,8 +3,8 @@
 A `Record` is the content of a case. A layer's case has the layer as its first argument, with the name of its class as
 `module:qualname`, and with its attributes. A *framework's own* layer is one such as `torch.nn.Linear`.
 
-A module *offers* what it defines or lists in `__all__`, and not what it only imports from a library. `find_offered`
-finds only what is offered, whereas `follow_path` finds any dotted name.
+A module *offers* what it defines or lists in `__all__`, and not what it only imports from a library.
+`find_allowed_in_module` finds only what is offered, whereas `follow_path` finds any dotted name.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ from optrace.model.protocols import Function, LayerRunning
 from optrace.model.record import JsonNode, Record
 from optrace.runtime import adapters
 from optrace.runtime.layers import layer_or_tap_kind
-from optrace.runtime.names import find_in_imported_module, find_offered, follow_path, is_layer_class
+from optrace.runtime.names import find_allowed_in_module, find_in_imported_module, follow_path, is_layer_class
 from optrace.runtime.objects.classes import find_class, is_unrelated_namesake
 
 
@@ -41,7 +41,7 @@ class RecordedLayer(NamedTuple):
 
     def find_forward_in(self, module: ModuleType) -> Function | None:
         """Return the `forward` of the class that the user's module offers under the layer's name, or None."""
-        cls = find_offered(module, self.class_path)
+        cls = find_allowed_in_module(module, self.class_path)
         # An unrelated namesake has the name of the recorded class, but needs attributes that were not recorded.
         if not is_layer_class(cls) or is_unrelated_namesake(cls, self.class_name, self.attributes):
             return None
@@ -49,7 +49,9 @@ class RecordedLayer(NamedTuple):
 
     def is_only_imported_by(self, module: ModuleType) -> bool:
         """Return whether the module has a class of the layer's name, but does not offer it."""
-        return is_layer_class(follow_path(module, self.class_path)) and not find_offered(module, self.class_path)
+        return is_layer_class(follow_path(module, self.class_path)) and not find_allowed_in_module(
+            module, self.class_path
+        )
 
     def find_forward_in_used_classes(self, modules: Sequence[ModuleType]) -> Function | None:
         """Return the `forward` of the layer's class, which the modules may use without defining it, or None.
@@ -95,4 +97,4 @@ def forward_if_layer_class(record: Record, given: Any) -> Any:
 
 def defines_layer_among(module: ModuleType, op_names: Collection[str]) -> bool:
     """Return whether the module defines the class of a layer that has one of these names."""
-    return any(is_layer_class(find_offered(module, name)) for name in op_names)
+    return any(is_layer_class(find_allowed_in_module(module, name)) for name in op_names)

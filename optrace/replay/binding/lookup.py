@@ -29,7 +29,7 @@ from optrace.replay.binding.modules import import_user_module
 from optrace.replay.monitor import StageMonitor
 from optrace.runtime import adapters
 from optrace.runtime.layers import is_tap
-from optrace.runtime.names import find_offered, follow_path, is_from_standard_library, qualified_name
+from optrace.runtime.names import find_allowed_in_module, follow_path, is_from_standard_library, qualified_name
 from optrace.store.case import Case
 from optrace.store.files import safe_name
 
@@ -300,10 +300,10 @@ def _functions_and_methods(module: ModuleType) -> Iterator[Any]:
 def _find_by_function_name(record: Record, module: ModuleType) -> Any:
     """Return the module's function that is named like the op, or None.
 
-    `find_offered` does not find a function that the module merely imports from a library.
+    `find_allowed_in_module` does not find a function that the module merely imports from a library.
     """
     for name in _function_names(record, module):
-        function = _unwrap_method(find_offered(module, name))
+        function = _unwrap_method(find_allowed_in_module(module, name))
         if _is_runnable(function):
             return function
     return None
@@ -336,7 +336,7 @@ def _find_custom_op(record: Record, module: ModuleType) -> Any:
 def _is_runnable(value: Any) -> bool:
     """Return whether the value is a function, or a kernel such as Triton's that an adapter can launch."""
     is_function = callable(value) and not isinstance(value, type)
-    return is_function or adapters.kernels_of(value) is not None
+    return is_function or adapters.kernel_adapter_for(value) is not None
 
 
 def _unwrap_method(member: Any) -> Any:

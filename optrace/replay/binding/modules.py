@@ -77,7 +77,7 @@ def _import_in_new_scope(name: str, monitor: StageMonitor) -> UserModule:
 def _registered_ops() -> dict[str, object]:
     """Return the custom ops that frameworks know. Such an op is global: a process can have only one version of it."""
     # An adapter is optrace's interface to one framework. These are the imported ones that can list their custom ops.
-    imported_adapters = adapters.op_semantics()
+    imported_adapters = adapters.adapters_with_op_semantics()
     return {op: definition for adapter in imported_adapters for op, definition in adapter.custom_ops().items()}
 
 

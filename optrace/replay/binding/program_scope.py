@@ -26,7 +26,7 @@ class ProgramScope(ImportScope):
         return process_imports.current_scope if isinstance(process_imports.current_scope, cls) else cls()
 
     @contextmanager
-    def left_for_a_while(self) -> Iterator[None]:
+    def restored_afterwards(self) -> Iterator[None]:
         """Let other scopes be made and entered within the `with` block, and enter this one again at its end."""
         if process_imports.current_scope is self:
             # The `sys.path` of each new scope ends with `original_path`. So a new scope finds every package that the

@@ -34,7 +34,7 @@ from optrace.replay.calling.pools.results import PoolsAmongResults
 from optrace.replay.calling.pools.rules import PoolRules
 from optrace.replay.calling.widening import values_to_build_from
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
-from optrace.replay.checking.poison import poison_for
+from optrace.replay.checking.poison import unwritten_pattern_for
 from optrace.replay.monitor import StageMonitor
 from optrace.runtime import stack
 from optrace.runtime.build import check_buildable, restored_state
@@ -115,7 +115,7 @@ class PreparedCall:
         tensor, recorded = self.descriptions[name], self._recorded_tensors[name]
         if tensor.role == "out":
             # `cut_to_touched_rows` is the rows of a pool that the call touches. For any other tensor it is the whole.
-            return poison_for(tensor.cut_to_touched_rows)
+            return unwritten_pattern_for(tensor.cut_to_touched_rows)
         initial_values = values_to_build_from(self._case, name)
         # PyTorch can flag a view (in its `traits`) as conjugated or negated without changing its memory. Another
         # framework has no such flags, so it gets values that are already conjugated or negated.

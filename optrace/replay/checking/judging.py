@@ -22,8 +22,8 @@ from optrace.replay.checking.form import check_dtype, check_shape, check_written
 from optrace.replay.checking.matching import (
     FormMismatch,
     OutputPair,
-    match_results,
     pair_changed_inputs,
+    pair_results,
     pair_stored_tensors,
 )
 from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
@@ -71,7 +71,7 @@ def judge_call(
     def context_of(name: str) -> OutputContext:
         """Return other versions of one output, from which the comparison learns how much error rounding makes."""
         return OutputContext(
-            precise_result=lambda nudge: _corresponding_array(outputs[name], actual, precise(nudge)),
+            run_in_float64=lambda nudge: _corresponding_array(outputs[name], actual, precise(nudge)),
             recorded_result=lambda: _corresponding_array(outputs[name], actual, recorded()),
             arithmetic=arithmetic,
             kernel_result=lambda nudge: _corresponding_array(outputs[name], actual, nudged_kernel(nudge)),
@@ -105,7 +105,7 @@ def _with_equivalent_answers(
 def judge_results(actual: ObservedCall, expected: ObservedCall, rules: JudgingRules) -> Verdict:
     """Return the verdict on the shapes and values of two results, where nothing is known of the calls' inputs."""
     try:
-        pairs = match_results(actual, expected)
+        pairs = pair_results(actual, expected)
         for pair in pairs:
             check_shape(pair)
     except FormMismatch as mismatch:
@@ -115,7 +115,7 @@ def judge_results(actual: ObservedCall, expected: ObservedCall, rules: JudgingRu
 
 def _pair_outputs(actual: ObservedCall, expected: ObservedCall, inputs: CallInputs) -> list[OutputPair]:
     """Pair all that the two calls gave, except workspace (the role "scratch"), whose content does not matter."""
-    pairs = match_results(actual, expected)
+    pairs = pair_results(actual, expected)
     pairs += pair_changed_inputs(actual, expected, inputs)
     pairs += pair_stored_tensors(actual, expected)
     return [pair for pair in pairs if not _is_scratch(pair.actual)]
@@ -134,7 +134,7 @@ def _corresponding_array(output: ObservedValue, actual: ObservedCall, observatio
         if actual.changed_inputs.get(name) is output:
             return changed_input.array
     with suppress(FormMismatch):
-        for pair in match_results(actual, observation) + pair_stored_tensors(actual, observation):
+        for pair in pair_results(actual, observation) + pair_stored_tensors(actual, observation):
             if pair.actual is output:
                 return pair.expected.array
     return None
@@ -143,7 +143,7 @@ def _corresponding_array(output: ObservedValue, actual: ObservedCall, observatio
 def with_recorded_roles_and_criteria(actual: ObservedCall, recording: ObservedCall) -> ObservedCall:
     """Return `actual` with the role (such as workspace) and the criteria that the recording gives each result."""
     try:
-        pairs = match_results(actual, recording)
+        pairs = pair_results(actual, recording)
     except FormMismatch:
         return actual
     declarations = {id(pair.actual): pair.expected.description for pair in pairs}
@@ -163,7 +163,7 @@ def with_recorded_roles_and_criteria(actual: ObservedCall, recording: ObservedCa
 
 def check_structure_dtypes_and_shapes(actual: ObservedCall, expected: ObservedCall) -> None:
     """Raise `FormMismatch` if the results differ in structure, in a dtype or in a shape."""
-    pairs = match_results(actual, expected)
+    pairs = pair_results(actual, expected)
     # Dtypes are checked first. The caller may excuse a wrong shape, which must not hide a wrong dtype.
     for pair in pairs + _pair_tensors_stored_by_both(actual, expected):
         check_dtype(pair)
@@ -182,7 +182,7 @@ def _pair_tensors_stored_by_both(actual: ObservedCall, expected: ObservedCall) -
 def have_same_structure(actual: ObservedCall, expected: ObservedCall) -> bool:
     """Return whether each value in one result has a counterpart in the other."""
     try:
-        match_results(actual, expected)
+        pair_results(actual, expected)
     except FormMismatch:
         return False
     return True
@@ -195,7 +195,7 @@ def check_dtypes_against_reference(
 
     The reference may work in more precise floats.
     """
-    pairs = [] if recording else match_results(actual, reference)
+    pairs = [] if recording else pair_results(actual, reference)
     recorded_paths = recording.stored_in_arguments if recording else {}
     pairs += [pair for pair in _pair_tensors_stored_by_both(actual, reference) if pair.name not in recorded_paths]
     for pair in pairs:

@@ -37,7 +37,7 @@ class OutputPair(NamedTuple):
     expected: ObservedValue
 
 
-def match_results(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
+def pair_results(actual: ObservedCall, expected: ObservedCall) -> list[OutputPair]:
     """Pair the leaves of two results. Raises `FormMismatch` if the results have different structures.
 
     Leaves pair by their paths. Tuples, lists and named tuples count as alike, so their leaves also pair by position.

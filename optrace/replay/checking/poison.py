@@ -45,14 +45,14 @@ def _one_byte_nan(dtype_name: str) -> bytes:
     return b"\xff"
 
 
-def poison_for(tensor: Tensor) -> Array:
+def unwritten_pattern_for(tensor: Tensor) -> Array:
     """Return the values that the output buffer with this description holds before the call."""
     same_element_everywhere = (0,) * len(tensor.shape)
     return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), poison_element(tensor.dtype), 0, same_element_everywhere)
 
 
 def still_poisoned(array: Array, dtype_name: str) -> Array:
-    """Return, for each element, whether its bits are those of `poison_for`."""
+    """Return, for each element, whether its bits are those of `unwritten_pattern_for`."""
     bits = np.dtype(f"V{array.itemsize}" if array.itemsize > 8 else f"u{array.itemsize}")
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))

@@ -17,8 +17,8 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.error_map import error_map
 from optrace.metrics.escalation import OutputContext, judge_with_escalation
 from optrace.metrics.explicit import worse_value
+from optrace.metrics.probing import largest_computed_size
 from optrace.metrics.rounding import dtype_of
-from optrace.metrics.second_look import largest_computed_size
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -107,7 +107,7 @@ def _judge_output(
     criteria = rules.criteria_for(actual)
     comparison = rules.judge_arrays(actual.array, expected.array, criteria, context, dtype)
     if comparison:  # The values agree.
-        why_weak = comparison.weak
+        why_weak = comparison.why_pass_proves_little
         verdict = Verdict("pass", why_weak, comparison.metrics, could_hardly_fail=bool(why_weak))
         if comparison.note:
             verdict.notes.append(comparison.note)
@@ -119,7 +119,7 @@ def _judge_output(
     if rules.advice_if_maybe_rounding and comparison.could_be_rounding:
         verdict.reason += f"; rounding could explain this: {rules.advice_if_maybe_rounding}"
     if rules.wants_error_maps:
-        precise = None if criteria else context.precise_result(None)  # None asks for unchanged inputs.
+        precise = None if criteria else context.run_in_float64(None)  # None asks for unchanged inputs.
         verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
     return verdict
 

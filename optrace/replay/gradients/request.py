@@ -14,7 +14,7 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.nodes import container_items, find_tagged, tag_of
 from optrace.model.record import JsonNode, Record, Tensor
 from optrace.replay.calling.observing import observe_recording
-from optrace.replay.checking.matching import FormMismatch, match_results
+from optrace.replay.checking.matching import FormMismatch, pair_results
 from optrace.replay.checking.observation import ObservedCall, ObservedValue
 from optrace.store.case import Case
 
@@ -35,10 +35,10 @@ class GradientRequest:
         return replace(self, sent_to=tuple(name for name in self.sent_to if name in outputs))
 
 
-def inputs_needing_gradients(record: Record, insists: bool) -> tuple[str, ...]:
+def inputs_needing_gradients(record: Record, includes_all_floats: bool) -> tuple[str, ...]:
     """Return the inputs that needed a gradient in the recorded call.
 
-    `insists` says that the user passed `--grad`. The other float inputs are then returned too.
+    `includes_all_floats` says that the user passed `--grad`. The other float inputs are then returned too.
     """
     # `traits` are a tensor's flags, and `state` has each framework's settings during the call.
     needed = [
@@ -46,7 +46,7 @@ def inputs_needing_gradients(record: Record, insists: bool) -> tuple[str, ...]:
         for name, tensor in record.tensors.items()
         if "requires_grad" in tensor.traits and not record.state.get(tensor.framework or "", {}).get("no_grad")
     ]
-    if not insists:
+    if not includes_all_floats:
         return tuple(needed)
     buffers = {name for _, argument in record.named_arguments for name in _layer_buffers(argument, record)}
     return tuple(
@@ -117,7 +117,7 @@ def _ids_of_results_recorded_without_graph(case: Case, forward: ObservedCall) ->
     if case.record.outcome is None or case.status != "ok":
         return set()
     with suppress(FormMismatch):
-        pairs = match_results(forward, observe_recording(case, with_values=False))
+        pairs = pair_results(forward, observe_recording(case, with_values=False))
         without_graph = [pair for pair in pairs if not _had_graph(pair.expected)]
         if len(without_graph) < len(pairs):
             return {id(pair.actual) for pair in without_graph}

@@ -7,7 +7,7 @@ from optrace.model.errors import UsageError
 from optrace.replay.checking.verdict import CrashTrace, Verdict
 from optrace.replay.monitor import ProcessStage
 from optrace.replay.options import ReplayOptions
-from optrace.replay.trial import ON_GUESSED_INTEGERS
+from optrace.replay.trial import GUESSED_INTEGERS_CLAUSE
 from optrace.store.case import Case
 
 
@@ -46,7 +46,7 @@ class WorkerDeath:
             verdict = Verdict("skipped", f"the reference {self.describe()}", cause="reference")
         elif self.stage is ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS:
             # optrace generated the integer inputs, such as indices, and they may be invalid. The message says so.
-            verdict = Verdict("crash", f"{self.describe()} {ON_GUESSED_INTEGERS}", cause="guessed inputs")
+            verdict = Verdict("crash", f"{self.describe()} {GUESSED_INTEGERS_CLAUSE}", cause="guessed inputs")
         else:
             where = " in the backward pass" if self.stage is ProcessStage.KERNEL_BACKWARD else ""
             verdict = Verdict("crash", self.describe() + where, cause="timeout" if self.exit_code is None else "signal")

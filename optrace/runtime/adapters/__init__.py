@@ -194,7 +194,7 @@ def load_kernel_language_of(cls: type) -> None:
         load_kernel_language(framework)
 
 
-def kernels_of(value: Any) -> Kernels | None:
+def kernel_adapter_for(value: Any) -> Kernels | None:
     """Return the part of an adapter that can launch this value, if the value is a kernel such as Triton's."""
     load_kernel_language_of(type(value))  # This raises if the language is too old.
     for framework in imported_frameworks("kernels"):
@@ -244,7 +244,7 @@ def is_collective(op: str) -> bool:
     return False
 
 
-def op_semantics() -> list[OpSemantics]:
+def adapters_with_op_semantics() -> list[OpSemantics]:
     """Return the parts of the imported frameworks that know how an op's correct results may differ.
 
     For example, an eigenvector with the opposite sign is just as correct.

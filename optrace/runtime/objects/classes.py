@@ -26,7 +26,7 @@ from typing import Any
 
 from optrace.model.errors import Unsupported
 from optrace.runtime import adapters
-from optrace.runtime.names import find_by_name, find_in_imported_module, find_offered, is_layer_class
+from optrace.runtime.names import find_allowed_in_module, find_by_name, find_in_imported_module, is_layer_class
 from optrace.runtime.objects.plain import is_plain_class
 
 
@@ -119,7 +119,7 @@ def check_is_safe_to_call(cls: type, modules: Sequence[ModuleType]) -> None:
 
 
 def _is_users_own(cls: type, modules: Sequence[ModuleType]) -> bool:
-    return any(find_offered(module, cls.__name__) is cls for module in modules)
+    return any(find_allowed_in_module(module, cls.__name__) is cls for module in modules)
 
 
 def find_class_in_same_file(name: str, owner: type) -> type | None:

@@ -29,9 +29,8 @@ from optrace.model.elements import Array
 
 _MOST_INPUTS = 8
 _LARGEST_INT64 = 2**63 - 1
-_SMALLEST_MAGNITUDE_IN_FLOAT16 = (
-    0.01  # The squares of smaller values are subnormal, and a correct kernel may round them.
-)
+# The squares of smaller values are subnormal, and a correct kernel may round them.
+_SMALLEST_MAGNITUDE_IN_FLOAT16 = 0.01
 # For integers of 4 and of 8 bytes: the bits of a value that is just too large for a float32, or for an int32.
 _LARGE_INTEGER_BITS = {4: 25, 8: 33}
 

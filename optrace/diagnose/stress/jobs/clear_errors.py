@@ -121,7 +121,7 @@ def _nudge_step(eps: float, term_count: int) -> float:
 def _precise_and_nudged(context: OutputContext, step: float, shape: tuple[int, ...]) -> list[Array]:
     """Return the precise result and then the nudged ones. Any that the reference cannot give are left out."""
     nudges = [InputNudge(seed, sign * step) for seed in _NUDGE_SEEDS for sign in (1, -1)]
-    results = map(context.precise_result, (None, *nudges) if step else ())
+    results = map(context.run_in_float64, (None, *nudges) if step else ())
     return [as_double(result) for result in results if result is not None and result.shape == shape]
 
 

@@ -66,7 +66,7 @@ class _OutputReader:
         self._may_return_numbers = outputs.key_of_lone_new_tensor is None and outputs.keys_of_new_tensor_tuple is None
         # A decorated op may write to an input without declaring it, so its small inputs are compared after the call.
         # That is not needed for a `LayerOp`, a whole layer of a model: such a write shows in the next layer's inputs.
-        may_write_any_input = not (signature.op.is_frameworks_own or isinstance(signature.op, LayerOp))
+        may_write_any_input = not (signature.op.is_dispatched_by_framework or isinstance(signature.op, LayerOp))
         small_inputs = slots.small_inputs(signature) if may_write_any_input else []
         # An input has a `role` if the user or the op has declared whether the op writes it.
         undeclared_inputs = [slot for slot in small_inputs if not slot.description.role]
@@ -136,7 +136,7 @@ class Fingerprinter:
         input_slots = self._inputs_to_read.get(signature) if rows is None else slots.small_inputs(rows.signature)
         if input_slots is None:
             input_slots = slots.small_inputs(signature)
-            is_read_once = self._records_all_ops and signature.op.is_frameworks_own
+            is_read_once = self._records_all_ops and signature.op.is_dispatched_by_framework
             self._inputs_to_read.put(signature, [] if is_read_once else input_slots)
         if not input_slots:
             return {}, rows

@@ -98,7 +98,7 @@ def _counts_as_output(slot: TensorSlot, call: RunningCall, returned_ids: set[int
     tensor = slot.description
     if tensor.role is not None:
         return tensor.role in _WRITING_ROLES
-    if call.signature.op.is_frameworks_own:  # A built-in op declares the inputs that it writes.
+    if call.signature.op.is_dispatched_by_framework:  # A built-in op declares the inputs that it writes.
         # The exception is PyTorch's batch norm, which writes `running_mean` and `running_var` without declaring it.
         return slot.name.startswith("running_") and "backward" not in call.signature.op.name
     if id(call.tensors[slot.index_in_call]) in returned_ids:
