@@ -40,7 +40,7 @@ class RunFollower:
     def read_available(self) -> Iterator[LoggedCall]:
         """Yield the calls that the logs have at present, and that were not yielded before."""
         start_time = time.time_ns()
-        while (news := self._source.read_news()) is not None:
+        while (news := self._source.read_new_calls()) is not None:
             for call in news:
                 key = (call.process, call.begin.call)
                 self._slow_calls.pop(key, None)

@@ -1,10 +1,10 @@
-"""The `CallOutcome` (how the call ended) of a case whose file has only a flat list of outputs, like a prototxt."""
+"""Making a `CallOutcome` (how a call ended) for a file format that gives only a flat list of output tensors."""
 
 from optrace.model.record import CallOutcome, Tensor
 
 
 def flat_outcome(outputs: dict[str, Tensor], ignored: str | None = None) -> CallOutcome | None:
-    """Return the outcome of a call that returns these tensors: one alone, or several as a tuple.
+    """Return the outcome of a call that returns these tensors. Several tensors are returned as a tuple.
 
     Return None if there are no outputs. `ignored` is the reason why the stored values of the outputs must not be used,
     if there is such a reason.

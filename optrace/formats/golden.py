@@ -1,13 +1,13 @@
-"""Writing and reading goldens.
+"""Writing and reading goldens: folders with the inputs and the expected outputs of a test case.
 
-A suite is a JSON file of cases that have no values. A *golden* is a folder with the inputs and expected outputs of one
-such case, as a raw row-major file for each tensor and rank (process of a distributed call). Its path is
-`<root>/<operation>/<JSON stem>/<case_index>_<case_name>/`.
+A *suite* is a JSON file of cases that have no values. A *golden* supplies the values for one such case. It has a *value
+file* of raw row-major bytes for each tensor and each rank. A rank is one process of a distributed call. The golden's
+path is `<root>/<operation>/<JSON stem>/<case_index>_<case_name>/`.
 
-optrace adds a *manifest*, which says what case the files were made for. Other tools write none, so their files can be
-checked only by number and size.
+optrace adds a *manifest*, which says what case the files were made for. Other tools write no manifest, so only the
+number and the sizes of their files can be checked.
 
-A `Record` is the content of a case. Its `tensors` describe the inputs, and its `outputs` the outputs.
+A `Record` is the content of a case. Its `tensors` describe the inputs, and its `outputs` describe the outputs.
 """
 
 import os
@@ -28,12 +28,12 @@ from optrace.store.case_file import read_text
 from optrace.store.files import create_file, digest, safe_name, unique_name
 from optrace.store.value_sources import FOLDER_VALUES
 
-MANIFEST = "manifest"  # it has no `.json` suffix, so that a search for case files does not take it for one
+_MANIFEST_NAME = "manifest"  # It has no `.json` suffix, so that it is not mistaken for a case.
 
 
 class _GoldenManifest(msgspec.Struct):
     made_for: dict[str, Any]  # the facts of the case on which the values depend
-    xxh3: dict[str, str]  # the hash of each value file, by its name
+    xxh3: dict[str, str]  # the XXH3 hash of each value file, by the file's name
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class GoldenValues:
     folder: Path
 
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array | None:
-        # Value files are looked up beside the file that is given, so the manifest's path replaces the case's.
-        return FOLDER_VALUES.read(self.folder / MANIFEST, name, tensor)
+        # `FOLDER_VALUES` looks for value files in the folder of the path that it gets. So it gets the manifest's path.
+        return FOLDER_VALUES.read(self.folder / _MANIFEST_NAME, name, tensor)
 
 
 def golden_folder(root: Path, case: Case) -> Path:
@@ -58,14 +58,17 @@ def golden_folder(root: Path, case: Case) -> Path:
     return folder
 
 
-def write_golden(folder: Path, case: Case, ranks: Iterable[Mapping[str, Array]]) -> None:
-    """Write a golden from each rank's inputs and outputs, by name. The folder is replaced whole, or not at all."""
+def write_golden(folder: Path, case: Case, arrays_per_rank: Iterable[Mapping[str, Array]]) -> None:
+    """Write a golden. The folder is replaced whole, or not at all.
+
+    `arrays_per_rank` has a mapping for each rank, from the names of the inputs and outputs to their values.
+    """
     _check_replaceable(folder)
     temporary_folder = folder.with_name(f".{unique_name()}.tmp")
     try:
-        hashes = _write_value_files(temporary_folder, case.record, ranks)
+        hashes = _write_value_files(temporary_folder, case.record, arrays_per_rank)
         manifest = msgspec.json.encode(_GoldenManifest(_case_facts(case.record), hashes))
-        create_file(str(temporary_folder / MANIFEST), msgspec.json.format(manifest) + b"\n")
+        create_file(str(temporary_folder / _MANIFEST_NAME), msgspec.json.format(manifest) + b"\n")
         shutil.rmtree(folder, ignore_errors=True)
         temporary_folder.rename(folder)
     finally:
@@ -80,19 +83,19 @@ def _check_replaceable(folder: Path) -> None:
         manifest = _read_manifest(folder)
     except CaseError:
         manifest = None
-    own_names = {MANIFEST, *manifest.xxh3} if manifest else set()
+    own_names = {_MANIFEST_NAME, *manifest.xxh3} if manifest else set()
     other_names = [path.name for path in folder.iterdir() if path.name not in own_names or not path.is_file()]
     if other_names:
         raise CaseError(f"{folder}: replacing it would delete {min(other_names)}, which optrace may not have written")
 
 
-def _write_value_files(folder: Path, record: Record, ranks: Iterable[Mapping[str, Array]]) -> dict[str, str]:
+def _write_value_files(folder: Path, record: Record, arrays_per_rank: Iterable[Mapping[str, Array]]) -> dict[str, str]:
     """Write a file for each tensor and rank. Return the hash of each file, by its name."""
     tensors = dict(record.all_tensors)
     hashes = {}
-    for rank, arrays in enumerate(ranks):
+    for rank, arrays in enumerate(arrays_per_rank):
         for name, file_name in _file_names(record, rank).items():
-            data = pack_elements(arrays[name], tensors[name], "rows")  # the elements as bytes, in row-major order
+            data = pack_elements(arrays[name], tensors[name], order="rows")  # bytes, in row-major order
             create_file(str(folder / file_name), data)
             hashes[file_name] = digest(data)
     return hashes
@@ -116,8 +119,7 @@ def with_golden(case: Case, root: Path, rank: int = 0) -> Case:
         for name, file_name in _file_names(case.record, rank).items()
     }
     record = map_tensors(case.record, lambda name, tensor: replace(tensor, values=values[name]))
-    # The last argument is the object from which the case reads its values.
-    return Case(record, case.path, case.id, case.in_suite, GoldenValues(folder))
+    return Case(record, path=case.path, id=case.id, in_suite=case.in_suite, source=GoldenValues(folder))
 
 
 def _file_names(record: Record, rank: int) -> dict[str, str]:
@@ -132,7 +134,7 @@ def _file_names(record: Record, rank: int) -> dict[str, str]:
 
 
 def _read_manifest(folder: Path) -> _GoldenManifest | None:
-    path = folder / MANIFEST
+    path = folder / _MANIFEST_NAME
     if not os.path.lexists(path):
         return None
     try:
@@ -144,14 +146,14 @@ def _read_manifest(folder: Path) -> _GoldenManifest | None:
 
 
 def _case_facts(record: Record) -> dict[str, Any]:
-    """Return all that a golden's values may depend on, as JSON data. Each key names its fact in words."""
+    """Return everything that a golden's values may depend on, as JSON data. The keys are phrases such as "the op"."""
     tensors = {f"input {position}": tensor for position, tensor in enumerate(record.tensors.values())}
     tensors |= {f"output {position}": tensor for position, tensor in enumerate(record.outputs.values())}
     facts: dict[str, Any] = {"the op": record.op}
     facts |= {f"the param {name}": value for name, value in record.params.items()}
     facts |= {label: str(tensor) for label, tensor in tensors.items()}
     facts |= {f"the range of {label}": tensor.distribution for label, tensor in tensors.items() if tensor.distribution}
-    # After a round trip through JSON they compare equal to the facts that are read from a manifest.
+    # After a round trip through JSON, the facts compare equal to those that are read from a manifest.
     as_json: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(facts))
     return as_json
 

@@ -1,7 +1,7 @@
-"""Reading the cases under a path, whatever their format.
+"""Reading the test cases under a path, whatever their format.
 
-A *suite* is a JSON file that has many cases. A *mask* selects ops by name, as `--ops` does. Its *entries* are names or
-patterns, with `;` between them.
+A *suite* is a JSON file that has many cases. A *prototxt* is a case of Cambricon's mlu-ops library. A *mask* is a text
+that selects ops by name, such as "conv;aten.*mm". Each name or pattern in it is an *entry*.
 """
 
 import os
@@ -27,7 +27,7 @@ def load(path: PathLike | None = None, ops: MaskLike = None) -> list[Case]:
     """Return the cases in a file or a folder, in a stable order. `ops` is a mask that selects ops by name.
 
     The default path is the environment variable `JSON_PATH`, or else the folder `gen_case` in `GEN_CASE_DIR`. Raises if
-    a file cannot be read or if there is no case, since tests that loop over an empty list would succeed.
+    a file cannot be read. Also raises if there is no case, since tests that loop over an empty list would succeed.
     """
     cases = []
     for case_or_error in scan_files(case_files(Path(path or default_path())), ops):
@@ -62,13 +62,14 @@ def scan_files(paths: Iterable[Path], ops: MaskLike = None) -> Iterator[Case | C
 
 
 def _suggestions_for_misspelt_entries(mask: OpMask, ops: set[str]) -> dict[str, str]:
-    """Return a "did you mean" clause for each entry that matches no op, but resembles one that is not selected."""
+    """Return a "did you mean" hint for each entry that matches no op, but resembles an op that is not selected."""
     left_out = [op for op in ops if op not in mask]
     suggestion_by_entry = {entry: suggest_ops(entry, left_out) for entry in mask.unmatched(ops)}
     return {entry: suggestion for entry, suggestion in suggestion_by_entry.items() if suggestion}
 
 
 def _explain_empty_selection(mask: MaskLike, ops: set[str], suggestion_by_entry: dict[str, str]) -> str:
+    """Return the message for a mask that selects none of `ops`, which are the ops of all the cases."""
     if not ops:
         return "there are no cases"
     advice = "".join(suggestion_by_entry.values()) or f"; the ops are {list_ops(ops)}"
@@ -76,7 +77,7 @@ def _explain_empty_selection(mask: MaskLike, ops: set[str], suggestion_by_entry:
 
 
 def read_cases(path: Path) -> list[Case | CaseError]:
-    """Return one file's cases. An error takes the place of a file, or of a suite's case, that cannot be read."""
+    """Return one file's cases. If the file or one of its cases cannot be read, the list has an error in its place."""
     try:
         return _read_by_format(path)
     except CaseError as error:
@@ -99,15 +100,16 @@ def _read_by_format(path: Path) -> list[Case | CaseError]:
         if suite := read_suite(text, path):
             return suite
         raise
-    if record is None:  # The recorded process died while it wrote the file, before the call ran.
+    if record is None:  # The recorded program died while it was writing this file, before the call ran.
         return []
-    if not name.endswith(UNFINISHED_SUFFIX):  # If the call never ended, the text may be cut short.
+    # A file has this suffix if its recorded call never ended. Its text may be cut short, so it is not parsed again.
+    if not name.endswith(UNFINISHED_SUFFIX):
         reject_repeated_keys(text, record, path)
-    return [Case(record, path, path.stem)]
+    return [Case(record, path, id=path.stem)]
 
 
 def estimate_case_count(files: list[Path]) -> int:
-    """Return about how many cases these files have: one each, or an exact count if the first file is a suite."""
+    """Return about how many cases these files have. Unless the first file is a suite, each file counts as one case."""
     if _is_suite(files[0]):
         return sum(len(read_cases(path)) for path in files)
     return len(files)

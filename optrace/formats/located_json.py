@@ -25,21 +25,25 @@ _REQUIRED: Any = object()  # as a `default`, it means that the field must be giv
 
 
 def reject_repeated_keys(text: bytes, record: Record, path: Path) -> None:
-    """Raise `CaseError` if an object in the text of a case repeats a key. msgspec would keep the last in silence."""
-    # `record` is what msgspec parsed from `text`. Each key has a colon, so if the record is encoded with as many colons
-    # as the text has, then no key was dropped. That avoids the slow parser for most of the thousands of cases.
+    """Raise `CaseError` if an object in the text of a case repeats a key.
+
+    `record` is what msgspec has parsed from `text`. Of a repeated key, msgspec silently keeps only the last value.
+    """
+    # Each key has a colon. So no key was lost if the record, encoded again, has as many colons as the text. This quick
+    # test saves most cases from the slow parser below.
     if _count_colons(encode_json(record)) != _count_colons(text):
-        LocatedDocument(text, path)  # raises if a key is repeated
+        LocatedDocument(text, path)  # This raises if a key is repeated.
 
 
 def _count_colons(text: bytes) -> int:
-    return len(text) - len(text.replace(b":", b""))  # three times as fast as `count` on a case's long hex strings
+    # This is three times as fast as `text.count` if the text has long strings of hex digits, as cases do.
+    return len(text) - len(text.replace(b":", b""))
 
 
 class LocatedDocument:
     """A parsed JSON file. `root` is its value, with a `LocatedObject` for each object. A repeated key is an error.
 
-    The standard library parses it, and not msgspec, since scripts often write `NaN` and `Infinity` without quotes.
+    The parser is `json`, because scripts often write `NaN` and `Infinity` without quotes, which msgspec refuses.
     """
 
     def __init__(self, text: bytes, path: Path) -> None:
@@ -94,7 +98,10 @@ class LocatedObject(dict[str, Any]):
 
     @contextmanager
     def locate_errors(self, key: str | None) -> Iterator[None]:
-        """Turn an error about a bad value, raised in the `with` block, into a `CaseError` at the line of `key`."""
+        """Turn an error about a bad value, raised in the `with` block, into a `CaseError` at the line of `key`.
+
+        If `key` is None, the error names the line at which this object starts.
+        """
         try:
             yield
         except msgspec.ValidationError as error:
@@ -103,7 +110,10 @@ class LocatedObject(dict[str, Any]):
             raise self.error_at(key, error) from error
 
     def field(self, key: str, value_type: Any, default: Any = _REQUIRED) -> Any:
-        """Return a value as `value_type`. `""` and `null` count as not given, and a number may be in quotes."""
+        """Return the value of `key`, converted to `value_type`, or `default` if the value is not given.
+
+        `""` and `null` count as not given. A number may be written in quotes.
+        """
         if self.get(key) in ("", None):
             if default is _REQUIRED:
                 raise self.error_at(key, f"{key!r} is missing{did_you_mean(key, self.keys() - {key})}")
@@ -123,6 +133,6 @@ class LocatedObject(dict[str, Any]):
 
     def children(self, key: str, required: bool = True) -> list["LocatedObject"]:
         """Return the list of objects under `key`."""
-        # `field` checks the type, but returns copies that are plain dicts.
+        # `field` is called only to check the type. It returns plain dicts, which know no line numbers.
         copies = self.field(key, list[dict[str, Any]], _REQUIRED if required else None)
         return self[key] if copies else []

@@ -6,18 +6,20 @@ from pathlib import Path
 
 from optrace.model.errors import CaseError
 
-BINARY_SUFFIX = ".pb"  # the binary cases of the mlu-ops library; they are listed only to be reported as unreadable
+# Cambricon's mlu-ops library has test cases as text (".prototxt") and in binary. optrace cannot read the binary ones.
+# The search returns them only so that the user is told of them.
+BINARY_SUFFIX = ".pb"
 _CASE_SUFFIXES = (".json", ".prototxt", BINARY_SUFFIX)
-_VALUE_FILE_SUFFIXES = (".bin", ".zst")
+_VALUE_FILE_SUFFIXES = (".bin", ".zst")  # A value file has the raw bytes of one tensor of a case.
 
 
 def case_files(path: Path) -> list[Path]:
     """Return the file `path`, or the case files below the folder `path`. Raises `CaseError` if there are none.
 
-    If the folder has a `gen_case` folder in it, where optrace records its cases, only that is searched.
+    optrace records cases in a folder called `gen_case`. If `path` contains one, only that folder is searched.
 
-    The list also has each dangling link and each folder that cannot be listed. They may stand for cases, and reading
-    them gives an error that names the cause.
+    The list also has each dangling link and each folder that cannot be listed, since cases may be hidden behind them.
+    When the caller tries to read such a path, it gets an error that names the cause.
     """
     if path.is_file():
         return [path]
@@ -31,7 +33,7 @@ def case_files(path: Path) -> list[Path]:
 
 
 class _FolderSearch:
-    """One search. Links are followed last, so a file that has several paths is found once, under its real one."""
+    """One search of a folder. Links are followed last, so a file with several paths is found once, at its real path."""
 
     def __init__(self) -> None:
         self._files: list[Path] = []
@@ -39,7 +41,7 @@ class _FolderSearch:
         self._seen_real_paths: set[str] = set()
 
     def run(self, folder: Path) -> list[Path]:
-        """Return the files in alphabetical order. Hidden names are left out."""
+        """Return the files in alphabetical order. Names that start with a dot are left out."""
         self._add_folder(folder, os.path.realpath(folder))
         if not self._pending_links:
             return self._files
@@ -48,7 +50,7 @@ class _FolderSearch:
         return sorted(self._files, key=lambda file: list(map(_alphabetical_key, file.parts)))
 
     def _add_folder(self, folder: Path, real_path: str) -> None:
-        if not self._is_new(real_path):
+        if not self._is_first_visit(real_path):
             return
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: _alphabetical_key(entry.name))
@@ -63,7 +65,7 @@ class _FolderSearch:
                 self._pending_links.append(folder / name)
             elif entry.is_dir():
                 self._add_folder(folder / name, f"{real_path}/{name}")
-            elif _is_case_file(folder, name) and self._is_new(f"{real_path}/{name}"):
+            elif _is_case_file(folder, name) and self._is_first_visit(f"{real_path}/{name}"):
                 self._files.append(folder / name)
 
     def _follow_link(self, link: Path) -> None:
@@ -74,13 +76,14 @@ class _FolderSearch:
             if not leads_upwards:
                 self._add_folder(link, target)
         elif not os.path.exists(link):
-            if not link.name.endswith(_VALUE_FILE_SUFFIXES):  # the case that needs a value file reports it
+            # A missing value file is reported later, when the case that needs it is read.
+            if not link.name.endswith(_VALUE_FILE_SUFFIXES):
                 self._files.append(link)
-        elif _is_case_file(link.parent, link.name) and self._is_new(target):
+        elif _is_case_file(link.parent, link.name) and self._is_first_visit(target):
             self._files.append(link)
 
-    def _is_new(self, real_path: str) -> bool:
-        """Return whether this is the first time that the search asks about a path."""
+    def _is_first_visit(self, real_path: str) -> bool:
+        """Remember the path as visited, and return whether it had not been visited before."""
         if real_path in self._seen_real_paths:
             return False
         self._seen_real_paths.add(real_path)

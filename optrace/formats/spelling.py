@@ -1,42 +1,46 @@
-"""Recognising a name that was probably meant as another: a key in a file, or an op in `--ops`."""
+"""Guessing which name the user meant by a misspelt one: a key in a file, or an op's name in the option `--ops`."""
 
 import re
 from collections.abc import Collection, Iterable
 
-_LEAST_SIMILARITY = 0.8  # `param` for `params` is above this, and `input_shape` for `tile_shape` is below
+# The similarity of `param` and `params` is above this. That of `input_shape` and `tile_shape` is below it.
+_LEAST_SIMILARITY = 0.8
 _MOST_LISTED_OPS = 5
 
 
 def intended_name(name: str, known: Iterable[str], least_similarity: float = _LEAST_SIMILARITY) -> str | None:
     """Return the known name that `name` probably misspells, if any. Letter case and punctuation do not count."""
-    from difflib import get_close_matches  # imported late, since reading a recorded case never needs it
+    from difflib import get_close_matches  # It is imported here because most commands never need it.
 
-    known_by_letters = {_letters(known_name): known_name for known_name in known}
-    matches = get_close_matches(_letters(name), known_by_letters, n=1, cutoff=least_similarity)
+    known_by_letters = {_letters_and_digits(known_name): known_name for known_name in known}
+    matches = get_close_matches(_letters_and_digits(name), known_by_letters, n=1, cutoff=least_similarity)
     return known_by_letters[matches[0]] if matches else None
 
 
-def _letters(name: str) -> str:
+def _letters_and_digits(name: str) -> str:
     """Return the letters and digits of a name, in lower case."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def suggest_ops(entry: str, ops: Collection[str]) -> str:
-    """Return a clause that says which ops `entry`, one name in `--ops`, may mean. It is "" if no op is similar."""
+    """Return a hint such as " (did you mean softmax?)" for `entry`, which is one name in `--ops`.
+
+    The hint is empty if none of `ops` is similar.
+    """
     names = re.split(r"[,|\s]+", entry)
-    if len(names) > 1 and any(_ops_near(name, ops) for name in names):
+    if len(names) > 1 and any(_similar_ops(name, ops) for name in names):
         return " (put ';' between the names)"
-    near_ops = _ops_near(entry, ops)
-    return f" (did you mean {list_ops(near_ops)}?)" if near_ops else ""
+    similar_ops = _similar_ops(entry, ops)
+    return f" (did you mean {list_ops(similar_ops)}?)" if similar_ops else ""
 
 
-def _ops_near(name: str, ops: Collection[str]) -> list[str]:
-    """Return the ops with the dotted parts that are most similar to `name`: `addmm` finds `aten.addmm.default`."""
+def _similar_ops(name: str, ops: Collection[str]) -> list[str]:
+    """Return the ops that are most similar to `name`, in whole or in part: `addmm` finds `aten.addmm.default`."""
     name = name.removeprefix("torch.").removeprefix("ops.")
     ops_by_short_name: dict[str, list[str]] = {}
     for op in ops:
         for short_name in _short_names(op):
-            ops_by_short_name.setdefault(_letters(short_name), []).append(op)
+            ops_by_short_name.setdefault(_letters_and_digits(short_name), []).append(op)
     nearest = intended_name(name, ops_by_short_name)
     return ops_by_short_name[nearest] if nearest else []
 

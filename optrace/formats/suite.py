@@ -1,8 +1,8 @@
 """Reading a suite: a JSON file of many cases, as the kernel framework PyPTO writes it.
 
-Each *entry* of its `test_cases` list is one case. An entry gives shapes, dtypes and ranges to draw from, but no values.
-A *spec* is the object in an entry that describes one tensor. `world_size` is the number of processes that make a
-distributed call, and is 0 for an ordinary call.
+Each *entry* of its `test_cases` list is one case, which is one call of an op. An entry has no values. It gives shapes,
+dtypes, and the ranges from which random values are drawn. A *spec* is the object in an entry that describes one tensor.
+`world_size` is the number of processes that make a distributed call, and is 0 for an ordinary call.
 
 A `LocatedObject` is a JSON object whose errors name their line. `field(key, type, default)` reads one of its values,
 and `child` and `children` read the objects in it.
@@ -30,7 +30,9 @@ from optrace.store.case import Case
 from optrace.store.case_file import check_tensor
 
 _WorldSize = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
+# This maps each name to itself, so that a lookup turns any string into one of the three literal types.
 _NON_FINITE: dict[str, Literal["nan", "inf", "-inf"]] = {"nan": "nan", "inf": "inf", "-inf": "-inf"}
+# PyPTO's options for an input, with their defaults. optrace does not act on them, and only passes them to the kernel.
 _INPUT_OPTION_DEFAULTS = {"format": "ND", "tensor_format": "ND", "need_trans": False}
 
 
@@ -55,11 +57,11 @@ def _read_entries(entries: list[LocatedObject], path: Path) -> Iterator[Case | C
             name = entry.field("case_name", str | int, "case")
             case_id = _unused_name(f"{index}_{name}", used_ids)
             used_ids.add(case_id)
-            # An error in here gets the line at which the entry starts.
-            with entry.locate_errors(None):
+            # With no key, an error names the line at which the entry starts.
+            with entry.locate_errors(key=None):
                 _check_encodable(entry)
                 check_entry_keys(entry)
-                case = Case(_read_record(entry), path, case_id, in_suite=True)
+                case = Case(record=_read_record(entry), path=path, id=case_id, in_suite=True)
         except CaseError as error:
             yield error
         else:
@@ -67,7 +69,7 @@ def _read_entries(entries: list[LocatedObject], path: Path) -> Iterator[Case | C
 
 
 def _check_encodable(entry: LocatedObject) -> None:
-    """Raise `UnicodeError` if a string has half of a surrogate pair, which JSON can spell but no file name can."""
+    """Raise `UnicodeError` if a string has half of a surrogate pair. JSON allows that, but file names do not."""
     json.dumps(entry, ensure_ascii=False).encode()
 
 
@@ -82,28 +84,28 @@ def _unused_name(name: str, used: Container[str]) -> str:
 
 
 def _read_record(entry: LocatedObject) -> Record:
-    """Return the content of the case that an entry describes."""
+    """Return the call that an entry describes, as a `Record`: the content of a case in optrace's own file format."""
     op = entry.field("operation", str).strip()
     input_specs = entry.children("input_tensors")
     inputs = _read_tensors(input_specs, "input", used_names=set())
     outputs = _read_tensors(entry.children("output_tensors", required=False), "output", used_names=set(inputs))
-    world_size = entry.child("params").field("world_size", _WorldSize, 0)
+    world_size = entry.child("params").field("world_size", _WorldSize, default=0)
     params = _read_params(entry, input_specs, world_size)
     return Record(
-        OLDEST_FORMAT,
-        op,
-        names=tuple(inputs),
-        args=[{"tensor": name} for name in inputs],
-        params={name: _json_to_node(value) for name, value in params.items()},
-        flat=True,  # The op has no signature, only lists of inputs, outputs and params.
+        format=OLDEST_FORMAT,  # A suite needs nothing that later versions of optrace's file format added.
+        op=op,
+        names=tuple(inputs),  # the names of the positional arguments
+        args=[{"tensor": name} for name in inputs],  # Each argument refers to one of `tensors` by its name.
+        params={name: _to_stored_form(value) for name, value in params.items()},
+        flat=True,  # The call is known only as lists of inputs, outputs and params, and not as a Python call.
         world_size=world_size,
         tensors=inputs,
-        outcome=flat_outcome(outputs),
+        outcome=flat_outcome(outputs),  # This says that the call returns these tensors.
     )
 
 
 def _read_params(entry: LocatedObject, input_specs: list[LocatedObject], world_size: int) -> dict[str, Any]:
-    """Return what a kernel may take by name: the entry's `params`, and the options that optrace does not act on."""
+    """Return the values that a kernel may take as keyword arguments: the entry's `params`, and PyPTO's options."""
     params: dict[str, Any] = {}
     for option, default in _INPUT_OPTION_DEFAULTS.items():
         value_per_input = [spec.field(option, type(default), default) for spec in input_specs]
@@ -119,10 +121,10 @@ def _read_params(entry: LocatedObject, input_specs: list[LocatedObject], world_s
     return params
 
 
-def _json_to_node(value: Any) -> JsonNode:
-    """Return a JSON value as a `JsonNode`: the JSON form in which a case stores an argument."""
+def _to_stored_form(value: Any) -> JsonNode:
+    """Return a value from the suite in the form in which a case stores arguments, such as `{"dict": {...}}`."""
     with_plain_dicts = json.loads(json.dumps(value))
-    # As with an argument of a recorded call, `keys` first makes a hashable form, and `to_node` turns that into JSON.
+    # The arguments of recorded calls take the same two steps: `scan` makes them hashable, and `to_node` makes JSON.
     [hashable_form] = ArgumentScanner().scan([with_plain_dicts])
     return to_node(hashable_form)
 
@@ -155,7 +157,7 @@ def _read_dtype_and_shape(spec: LocatedObject, name: str) -> Tensor:
 
 
 def _read_distribution(data_range: LocatedObject, dtype: DType) -> Distribution | None:
-    """Return what an input's values are drawn from, or None if replay is to use its default."""
+    """Return the distribution of an input's random values, or None if the default distribution is to be used."""
     low = data_range.field("min", int | float, None)
     high = data_range.field("max", int | float, None)
     if non_finite := _NON_FINITE.get(str(low)):
@@ -167,20 +169,23 @@ def _read_distribution(data_range: LocatedObject, dtype: DType) -> Distribution 
     if low == high:
         return _constant(low, dtype)
     if dtype.kind == "bool":
-        return None  # booleans drawn from [0, 1) would all be false
+        return None  # A range excludes its upper bound, so booleans drawn from 0 to 1 would all be false.
     low, high = _fill_missing_bound(low, high, default_range(dtype.name))
     if not low < high < math.inf:
         raise UsageError(f"data_range: there is nothing to draw from min {low} to max {high}")
     return Uniform(low, high) if dtype.is_float_or_complex else _integer_range(low, high, dtype)
 
 
-def _fill_missing_bound(low: Any, high: Any, usual: Uniform) -> tuple[float, float]:
-    """Replace a bound of None by the usual one. If that leaves no range, make the range as wide as the usual one."""
-    width = usual.high - usual.low
+def _fill_missing_bound(low: Any, high: Any, default: Uniform) -> tuple[float, float]:
+    """Return `(low, high)`, where a bound that is None is taken from the `default` range.
+
+    If the range would then be empty, the missing bound is chosen so that the range is as wide as the default one.
+    """
+    width = default.high - default.low
     if low is None:
-        low = usual.low if usual.low < high else high - width
+        low = default.low if default.low < high else high - width
     if high is None:
-        high = usual.high if low < usual.high else low + width
+        high = default.high if low < default.high else low + width
     return low, high
 
 
@@ -194,7 +199,7 @@ def _constant(value: float, dtype: DType) -> Constant:
 
 
 def _integer_range(low: float, high: float, dtype: DType) -> Uniform:
-    """Return the part of a range that fits in an integer dtype. Other numbers would wrap around to outside it."""
+    """Return the part of a range that fits in an integer dtype. The other numbers would overflow."""
     smallest, end = _integer_limits(dtype)
     low, high = max(low, smallest), min(high, end)
     if math.ceil(low) >= high:
@@ -204,7 +209,7 @@ def _integer_range(low: float, high: float, dtype: DType) -> Uniform:
 
 def _integer_limits(dtype: DType) -> tuple[int, int]:
     """Return an integer dtype's smallest number, and the number after its largest."""
-    bit_count = 31 if dtype.name == "int31" else dtype.bits  # int31 is stored as an int32
+    bit_count = 31 if dtype.name == "int31" else dtype.bits  # int31 is stored as an int32, so its `bits` is 32.
     if dtype.kind == "uint":
         return 0, 2**bit_count
     return -(2 ** (bit_count - 1)), 2 ** (bit_count - 1)

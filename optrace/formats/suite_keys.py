@@ -1,9 +1,10 @@
 """Checking the keys of a suite (a JSON file of many cases), so that a misspelt or misplaced key is not ignored.
 
-An *entry* is the object that describes one case. Tools add keys of their own to an entry and to the top level, so an
-unknown key there is an error only if it looks meant for optrace. In a tensor, every unknown key is an error.
+An *entry* is the object that describes one case. Other tools add their own keys to an entry and to the top level. So an
+unknown key there is an error only if it resembles a key that optrace knows. In a tensor, every unknown key is an error.
 
-A `LocatedObject` is a JSON object whose `error_at` names the line of a key. `child` and `children` give its objects.
+A `LocatedObject` is a JSON object that knows its line numbers. `error_at(key, message)` makes an error that names the
+key's line. `child(key)` returns the object under a key, and `children(key)` returns the list of objects under it.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,7 +12,8 @@ from collections.abc import Collection, Mapping
 from optrace.formats.located_json import LocatedObject
 from optrace.formats.spelling import intended_name
 
-_LABEL_KEYS = ("case_index", "case_name", "operation")  # a mistake in these changes no verdict, or stops the case
+# Misspellings of these keys are not looked for. The first two only name the case, and a missing "operation" is an error.
+_LABEL_KEYS = ("case_index", "case_name", "operation")
 _ENTRY_KEYS = ("input_tensors", "output_tensors", "params", "view_shape", "tile_shape")
 _TENSOR_KEYS = ("name", "shape", "dtype", "data_range", "format", "tensor_format", "need_trans")
 _RANGE_KEYS = ("min", "max")
@@ -26,7 +28,8 @@ _SYNONYMS = {
     "outputs": "output_tensors",
 }
 
-# Keys that would change a verdict if optrace acted on them where they stand, and what to do instead.
+# Keys that optrace does not read in this place, though the user would expect them to affect whether a case passes.
+# Each has advice on what to do instead.
 _ADVICE_IN_ENTRY = {
     **dict.fromkeys(
         ("criteria", "tolerance", "threshold", "atol", "rtol"), "a suite has no tolerances; pass --criteria"
@@ -56,7 +59,7 @@ def check_entry_keys(entry: LocatedObject) -> None:
 
 
 def _reject_mistaken_keys(json_object: LocatedObject, known: Collection[str], advice_by_key: Mapping[str, str]) -> None:
-    """Raise `CaseError` for a key that is not `known`, and is a misspelling or synonym of one in `advice_by_key`."""
+    """Raise `CaseError` for a key that is not `known`, if it equals, misspells or means a key of `advice_by_key`."""
     for key in json_object:
         if key not in known and (intended := _intended_key(key, advice_by_key)):
             raise json_object.error_at(key, f"{key!r} is not understood here: {advice_by_key[intended]}")

@@ -1,1 +1,1 @@
-"""The files of a recording: the cases, the values of their tensors, and the logs of calls."""
+"""The files of a recording: the test cases (one recorded call each), the values of their tensors, and the call logs."""

@@ -1,8 +1,10 @@
-"""The limit on the disk space that a run may take, in all of its folders and processes together.
+"""The limit on the disk space that a recorded run may take, in all of its folders and processes together.
 
-A run is a program with its child processes and ranks. Space is counted as `du` counts it, in disk blocks. A process
-"pays" for space before it writes, by appending one byte for each block to the ledger, a file that the run's processes
-share. So the ledger's length is their total, and no lock is needed.
+A *run* is one execution of a program, with all its processes. Space is counted as `du` counts it, in disk blocks.
+
+The *ledger* is a file that the run's processes share. A process *pays* for disk space by appending one byte for each
+block to the ledger. So the ledger's length is the total of all processes, and no lock is needed. A process *spends*
+space on each write. It may pay for more than one write needs, and the *prepaid* rest is spent on later writes.
 """
 
 import os
@@ -14,7 +16,9 @@ from optrace.store.files import safe_name
 BLOCK_BYTES = 4096
 PAST_DISK_LIMIT = "past the disk limit, GEN_CASE_MAX_BYTES"
 
-_MIN_LIMIT = 64 << 10  # No folder with a log and a case is much smaller. A lower limit only keeps values out.
+# A folder with one log and one case needs about this much. With a lower limit, the run still gets this much space, but
+# writes no values of tensors.
+_MIN_LIMIT = 64 << 10
 _UNCOUNTED_BYTES = 4 * BLOCK_BYTES  # the ledger's first block, and the directories that are made to hold the ledger
 # Bounds on the bytes that a less important write must leave free for more important ones.
 _MIN_RESERVE = 24 << 10
@@ -26,8 +30,8 @@ class WritePriority(IntEnum):
     """How important a write is. As the limit comes near, the less important writes are refused first."""
 
     VALUES = 0  # the values of tensors
-    HISTORY = 1  # cases without values, and a longer log
-    CRASH_RECORD = 2  # what shows which call killed a process: a short log, and the case of the running call
+    HISTORY = 1  # test cases without values, and more lines in the log of calls
+    CRASH_RECORD = 2  # what shows which call killed a process: the latest lines of the log, and the running call's case
 
 
 class DiskLimitReached(OSError):
@@ -43,14 +47,15 @@ def whole_blocks(size: int) -> int:
 
 
 def file_cost(name: str, size: int) -> int:
-    """Return the bytes of disk that a file takes, with its entry in a directory whose blocks may be half empty."""
+    """Return the bytes of disk that a file takes, including its entry in its directory."""
+    # An entry takes about 12 bytes more than the name. The factor allows for directory blocks that are partly empty.
     return whole_blocks(size) + 3 * (len(name.encode()) + 12)
 
 
 def _ceilings(limit: int) -> list[int]:
-    """Return, for each `WritePriority`, the most that the run may have spent once such a write is done."""
+    """Return a limit for each `WritePriority`: the most bytes that the run may have spent after such a write."""
     usable = max(limit, _MIN_LIMIT) - _UNCOUNTED_BYTES
-    usable -= usable // 64  # for the rest of the ledger, and for the file system's maps of large files
+    usable -= usable // 64  # for the rest of the ledger, and for the blocks in which the file system indexes large files
     for_history = usable - min(max(usable // 8, _MIN_RESERVE), _MAX_RESERVE)
     for_values = for_history - min(usable // 8, _MAX_RESERVE)
     return [for_values if limit >= _MIN_LIMIT else 0, for_history, usable]
@@ -67,22 +72,26 @@ class DiskBudget:
     """One process's view of the disk space that its run has left. Get one from `budget_for`."""
 
     def __init__(self, run: str, max_bytes: int | None, ledger_folder: str, disk: os.statvfs_result) -> None:
-        """Without `max_bytes`, the run may take a quarter of what is free on `disk`, and never the last quarter."""
+        """Make the budget of the run that is named `run`.
+
+        Without `max_bytes`, the run may take a quarter of the space that is free on `disk` now. It also stops early if
+        other programs fill the disk, so that a quarter of that free space is left.
+        """
         self._ledger_name = f".spent-{safe_name(run)}"
         self._ledger_folder = ledger_folder
         self._disk_at_start = disk if max_bytes is None else None
         self._ceilings = _ceilings(disk.f_bavail * disk.f_frsize // 4 if max_bytes is None else max_bytes)
-        self._ledger_bytes = 0  # what all processes have paid, as of this one's latest look
-        self._private_bytes = 0  # what this process paid while the ledger could not be written
+        self._ledger_bytes = 0  # what all processes had paid when this process last read the ledger
+        self._bytes_not_in_ledger = 0  # what this process paid while the ledger could not be written
         self.forget_prepayment()
 
     def forget_prepayment(self) -> None:
-        """Start with nothing paid ahead, as a forked child must."""
+        """Forget what this process has paid. A forked child must do so, since those payments are its parent's."""
         self._prepaid_bytes = 0
-        self._paid_bytes = 0  # by this process
+        self._own_paid_bytes = 0  # what this process has paid in all
 
     def spend(self, size: int, priority: WritePriority, folder: str) -> bool:
-        """Charge for `size` bytes in a folder. Return False, and charge nothing, if they would pass the limit."""
+        """Spend `size` bytes on a write in `folder`. Return False, and spend nothing, if they would pass the limit."""
         if size > self.room(priority):
             return False
         if size > self._prepaid_bytes and not self._pay(size, priority, folder):
@@ -91,11 +100,11 @@ class DiskBudget:
         return True
 
     def release(self, size: int) -> None:
-        """Take back the charge for bytes that were deleted or never written. This process may spend them again."""
+        """Give back bytes that were spent, and then deleted or never written. This process may spend them again."""
         self._prepaid_bytes += size
 
     def read_ledger(self, folder: str) -> None:
-        """Learn what the run has spent. If the ledger was deleted, the budget starts again with one in `folder`."""
+        """Read how much the run has paid. If the ledger was deleted, start again with a new ledger in `folder`."""
         try:
             ledger_bytes = os.stat(f"{self._ledger_folder}/{self._ledger_name}").st_size * BLOCK_BYTES
         except OSError:
@@ -110,39 +119,42 @@ class DiskBudget:
         """Delete the ledger if no other process has paid into it."""
         path = f"{self._ledger_folder}/{self._ledger_name}"
         with suppress(OSError):
-            if os.stat(path).st_size * BLOCK_BYTES <= self._paid_bytes:
+            if os.stat(path).st_size * BLOCK_BYTES <= self._own_paid_bytes:
                 os.unlink(path)
 
     def room(self, priority: WritePriority) -> int:
-        """Return the bytes that were left for this priority when the process last looked at the ledger."""
-        return self._ceilings[priority] - self._ledger_bytes - self._private_bytes + self._prepaid_bytes
+        """Return how many bytes were left for writes of this priority when the process last read the ledger."""
+        return self._ceilings[priority] - self._ledger_bytes - self._bytes_not_in_ledger + self._prepaid_bytes
 
     def _pay(self, size: int, priority: WritePriority, folder: str) -> bool:
-        """Pay for `size` bytes if there is room. A busy process pays a little ahead, to write the ledger less often."""
+        """Pay for `size` bytes if there is room. A busy process pays a little more, to write the ledger less often."""
         self.read_ledger(folder)
         room = self.room(priority)
         if size > room or (priority < WritePriority.CRASH_RECORD and self._would_leave_too_little_free(size, folder)):
             return False
-        ahead = min(self._paid_bytes // 8, (room - size) // 32, _MAX_PREPAID_BYTES)
-        payment = whole_blocks(max(size - self._prepaid_bytes, 0) + ahead)
+        extra_bytes = min(self._own_paid_bytes // 8, (room - size) // 32, _MAX_PREPAID_BYTES)
+        payment = whole_blocks(max(size - self._prepaid_bytes, 0) + extra_bytes)
         self._append_to_ledger(payment)
         self._prepaid_bytes += payment
-        self._paid_bytes += payment
+        self._own_paid_bytes += payment
         return size <= self.room(priority)  # Another process may have paid at the same moment.
 
     def _append_to_ledger(self, payment: int) -> None:
         """Add a payment to the ledger. The file is not kept open, since the program might close its descriptor."""
-        shared_bytes = 0
+        bytes_in_ledger = 0
         with suppress(OSError):
             if not self._ledger_bytes:
                 os.makedirs(self._ledger_folder, exist_ok=True)
             with open(f"{self._ledger_folder}/{self._ledger_name}", "ab", buffering=0) as ledger:
-                shared_bytes = ledger.write(b"." * (payment // BLOCK_BYTES)) * BLOCK_BYTES
+                bytes_in_ledger = ledger.write(b"." * (payment // BLOCK_BYTES)) * BLOCK_BYTES
                 self._ledger_bytes = ledger.tell() * BLOCK_BYTES
-        self._private_bytes += payment - shared_bytes
+        self._bytes_not_in_ledger += payment - bytes_in_ledger
 
     def _would_leave_too_little_free(self, size: int, folder: str) -> bool:
-        """Return whether, under the default limit, less than a quarter of the free bytes or inodes would be left."""
+        """Return whether a write would leave less than a quarter of the bytes or inodes that were free at the start.
+
+        The answer is always False if the user has set a limit.
+        """
         start = self._disk_at_start
         if start is None:
             return False
@@ -152,7 +164,7 @@ class DiskBudget:
 
 
 class DiskAccount:
-    """What this process has spent of a budget in one folder, so that it can be released if the folder is deleted."""
+    """Spends a budget on the writes in one folder, and keeps their total, to give it back if the folder is deleted."""
 
     def __init__(self, folder: str, budget: DiskBudget) -> None:
         self.budget = budget
@@ -160,7 +172,7 @@ class DiskAccount:
         self._spent_bytes = 0
 
     def spend(self, size: int, priority: WritePriority) -> bool:
-        """Charge for `size` bytes. Return False, and charge nothing, if they would pass the limit."""
+        """Spend `size` bytes. Return False, and spend nothing, if they would pass the limit."""
         if not self.budget.spend(size, priority, self._folder):
             return False
         self._spent_bytes += size
@@ -175,7 +187,7 @@ class DiskAccount:
         self.budget.read_ledger(self._folder)
 
     def make_directory(self, path: str) -> None:
-        """Make a directory and its missing parents, and charge for each. Raises `OSError` past the limit."""
+        """Make a directory and its missing parents, and spend their space. Raises `OSError` if there is no room."""
         if os.path.isdir(path):
             return
         parent, name = os.path.split(path)
@@ -191,17 +203,18 @@ class DiskAccount:
                 raise
 
     def remove_empty_directory(self, path: str) -> None:
-        """Remove a directory if it is empty, and release its charge."""
+        """Remove a directory if it is empty, and give its space back."""
         with suppress(OSError):
             os.rmdir(path)
             self.release(file_cost(os.path.basename(path), BLOCK_BYTES))
 
 
-_budgets: dict[tuple[str, int | None, int | None], DiskBudget] = {}  # by run, limit and, for the default limit, disk
+# The key is the run's name, the limit, and the disk's device number. That number is None if the user has set a limit.
+_budgets: dict[tuple[str, int | None, int | None], DiskBudget] = {}
 
 
 def budget_for(run: str, max_bytes: int | None, folder: str) -> DiskBudget:
-    """Return the run's one budget with this limit. Its ledger lies in the first folder that it is asked for."""
+    """Return the budget for this run and limit. The first call makes it, with its ledger in that call's `folder`."""
     directory = _nearest_directory(folder)
     key = (run, max_bytes, os.stat(directory).st_dev if max_bytes is None else None)
     budget = _budgets.get(key) or _budgets.setdefault(key, DiskBudget(run, max_bytes, folder, os.statvfs(directory)))

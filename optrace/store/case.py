@@ -1,8 +1,8 @@
 """`Case`: one call of an op, in the form that every file format loads into.
 
-The content of a case's file is a `Record`, in which each `Tensor` is a description. The text of that file has a head,
-which is all that is known before the call runs, and a tail, which is the outcome. Large values lie in value files
-beside it. A tensor's "memory" is its elements as they are stored, before any lazy conjugation or negation is applied.
+The content of a case's file is a `Record`, in which each `Tensor` is only a description. The file's text has a *head*,
+which is everything that is known before the call runs, and a *tail*, which says how the call ended. Large tensors have
+their bytes in *value files* beside the case's file. A *node* is an argument or a result in the file's JSON form.
 """
 
 import sys
@@ -20,7 +20,7 @@ from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported
 from optrace.model.nodes import find_tagged, format_node
 from optrace.model.record import Record, Rows, Tensor
-from optrace.runtime import tensor_set as tensor_set  # Importing it registers `TensorSet`, which a case may contain.
+from optrace.runtime import tensor_set as tensor_set  # This import registers a type of argument that cases may have.
 from optrace.runtime.build import build_tensors
 from optrace.runtime.generate import generate
 from optrace.runtime.rows.guessing import guess_rows, lacks_row_indices
@@ -39,7 +39,8 @@ class Case:
     record: Record  # the content of the case's file
     path: Path
     id: str  # only a label: in optrace's own format, the file's name without its suffix
-    in_suite: bool = False  # It comes from a JSON file that lists cases, so it is an error if nothing implements it.
+    # Whether the case comes from a suite: a JSON file that lists many cases. If so, having no kernel for it is an error.
+    in_suite: bool = False
     source: ValueSource = FOLDER_VALUES  # where the values of its tensors are read from
 
     @property
@@ -68,27 +69,29 @@ class Case:
         case = self.with_guessed_rows()
         with self.errors_as_unreadable():
             tensors = build_tensors(case.record.tensors, case.read_input)
-            # `build` turns a node into the Python value that it stands for.
-            build = ArgumentBuilder(tensors, _trusted_modules())
-            kwargs = {name: build(node) for name, node in self.record.kwargs.items()}
-            return tuple(build(self.record.args)), kwargs
+            node_to_value = ArgumentBuilder(tensors, _trusted_modules())
+            kwargs = {name: node_to_value(node) for name, node in self.record.kwargs.items()}
+            return tuple(node_to_value(self.record.args)), kwargs
 
     def result(self) -> Any:
-        """Build and return what the call returned. Raises `Unsupported` if that was not kept."""
+        """Build and return what the call returned. Raises `Unsupported` if the result was not recorded."""
         outcome = self.record.outcome
         if outcome is None or self.status != "ok":
             raise Unsupported(f"{self} has no result: its call {'raised' if self.status == 'raised' else 'gave none'}")
-        after_call = self.record.tensors | self.record.outputs
-        returned = {name: after_call[name] for name in find_tagged(outcome.result, "tensor")}
+        tensors_after_call = self.record.tensors | self.record.outputs
+        # The result refers to each of its tensors by a node `{"tensor": name}`.
+        returned_names = find_tagged(outcome.result, "tensor")
+        returned = {name: tensors_after_call[name] for name in returned_names}
         with self.errors_as_unreadable():
             tensors = build_tensors(returned, lambda name: self.read_tensor(name, returned[name]))
-            build = ArgumentBuilder(tensors, _trusted_modules())
-            return build(outcome.result)
+            node_to_value = ArgumentBuilder(tensors, _trusted_modules())
+            return node_to_value(outcome.result)
 
     def with_guessed_rows(self) -> "Case":
-        """Return the case with a guess of the rows that the call touches, where it does not say which those are.
+        """Return the case with a guess of the rows that the call touches, if the case does not list them.
 
-        This concerns only the inputs that were recorded with `Arg(rows=...)`, such as a paged KV cache.
+        A user can declare with `Arg(rows=...)` that a call touches only some rows of a large input, such as a paged KV
+        cache. Only such inputs need a guess.
         """
         if not lacks_row_indices(self.record):
             return self
@@ -96,22 +99,28 @@ class Case:
             return replace_attributes(self, record=guess_rows(self.record, self.read_input))
 
     def read_input(self, name: str) -> Array:
-        """Return the memory of an input tensor before the call. If it was not kept, values are made up.
+        """Return the elements of an input tensor before the call. If they were not recorded, generate random ones.
 
-        Of a tensor that has `touched_rows`, only those rows are returned.
+        If the case lists the rows of the tensor that the call touches, only those rows are returned.
         """
-        memory = self.source.read(self.path, name, self.record.tensors[name])
-        return generate(self.record, name) if memory is None else memory
+        elements = self.source.read(self.path, name, self.record.tensors[name])
+        return generate(self.record, name) if elements is None else elements
 
     def read_tensor(self, name: str, tensor: Tensor) -> Array:
-        """Return the memory of an input or an output. Raises `Unsupported` if its values were not kept."""
-        memory = self.source.read(self.path, name, tensor)
-        if memory is None:
+        """Return the elements of an input or an output. Raises `Unsupported` if they were not recorded.
+
+        PyTorch can flag a tensor as conjugated or negated without changing its memory. Such flags are not applied.
+        """
+        elements = self.source.read(self.path, name, tensor)
+        if elements is None:
             raise Unsupported(f"the values of {name} were not kept: {tensor.stored_values.omitted}")
-        return memory
+        return elements
 
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
-        """Write a copy of the case, and of its value files, to `root/<op>/`. Return the copy."""
+        """Write a copy of the case, and of its value files, to `root/<op>/`. Return the copy.
+
+        `encoding` says whether values are written as numbers, as hex or in value files. With "auto", their size decides.
+        """
         record, value_files = self.encode_values(encoding)
         return _write_case(record, value_files, root / safe_name(self.op))
 
@@ -122,13 +131,13 @@ class Case:
         def encode_again(name: str, tensor: Tensor) -> Tensor:
             if not tensor.has_values:
                 return tensor
-            memory = self.read_tensor(name, tensor)
-            return replace(tensor, values=values.encode(memory, tensor, encoding, value_files))
+            elements = self.read_tensor(name, tensor)
+            return replace(tensor, values=values.encode(elements, tensor, encoding, value_files))
 
         return map_tensors(self.record, encode_again), value_files
 
     def errors_as_unreadable(self) -> AbstractContextManager[None]:
-        """Return a context for code that builds what the case describes, in which errors are the file's fault.
+        """Return a context manager that blames errors on the case's file. Use it while building the case's values.
 
         Running out of memory becomes `Unsupported`. Other common exceptions become a `CaseError` that names the file.
         """
@@ -143,7 +152,7 @@ class Case:
 
 @dataclass(slots=True)
 class _ErrorsAsUnreadable:
-    """The context of `Case.errors_as_unreadable`. Every replay enters it, and a class is quicker than a generator."""
+    """What `Case.errors_as_unreadable` returns. It is used for every case, and is quicker than `@contextmanager`."""
 
     path: Path
 
@@ -170,7 +179,7 @@ def map_tensors(record: Record, change: Callable[[str, Tensor], Tensor]) -> Reco
 
 
 def _without_values(tensor: Tensor) -> Tensor:
-    """Return the description without its values, and without the indices of the rows that those belong to."""
+    """Return the description without its values, and without the indices of the rows that the call touches."""
     return replace(tensor, values=None, rows=None if tensor.rows is None else Rows())
 
 
@@ -194,11 +203,14 @@ def _write_case(record: Record, value_files: values.ValueFiles, op_folder: Path)
     path = op_folder / f"{case_id(record.op, head_digest(head), tail)}.json"
     if not is_readable_case(path):
         write_atomically(str(path), render_case(record))
-    return Case(record, path, path.stem)
+    return Case(record, path, id=path.stem)
 
 
 def _trusted_modules() -> list[ModuleType]:
-    """Return the modules whose classes may be rebuilt: only the one that called `Case.arguments` or `Case.result`."""
+    """Return the modules in which the classes that a case names may be looked up.
+
+    A case may come from a stranger, so only the module that called `Case.arguments` or `Case.result` is trusted.
+    """
     caller = sys._getframe(2)
     module = sys.modules.get(caller.f_globals.get("__name__", ""))
     return [module] if module else []

@@ -1,10 +1,12 @@
-"""Writing a case's record as the text of its file, and reading and checking that text.
+"""Writing a test case (one call of an op) as the text of its file, and reading and checking that text.
 
-The text is JSON, with a line for each field and for each tensor. It has two parts. The head is all that is known
-before the call runs, and ends with the key `"outcome": `. The tail is the outcome, and the closing brace. While a
-recorded call runs, its file has a placeholder for a tail, and a name that ends in `.unfinished.json`.
+The text is JSON, with a line for each field and for each tensor. It has two parts. The *head* is everything that is
+known before the call runs, and ends with the key `"outcome": `. The *tail* is the outcome, which says how the call
+ended, and the closing brace. While a recorded call runs, its file is *unfinished*: the tail is `UNFINISHED_TAIL`, and
+the file's name ends in `.unfinished.json`.
 
-A `Record` is the content of a case, and a node is one of its arguments or results as JSON.
+A `Record` is the content of a case, and a `Tensor` is the description of one of its tensors. A *node* is an argument or
+a result as JSON. The file declares the version of its format, from `OLDEST_FORMAT` to `NEWEST_FORMAT`.
 """
 
 import os
@@ -30,8 +32,8 @@ from optrace.store.text_errors import explain_json_error, is_syntax_error
 from optrace.store.versions import NEWEST_FORMAT, declare_version, version_needed_by
 
 MAX_FILE_BYTES = 2 << 30
-MAX_ELEMENTS = 2**40
-MAX_SPAN_BYTES = 2**42
+MAX_ELEMENTS = 2**40  # in one tensor
+MAX_SPAN_BYTES = 2**42  # from a tensor's lowest address to its highest, with its offset
 
 UNFINISHED_TAIL = b'{"unfinished":true}\n}\n'  # the tail of a case whose call has not ended
 UNFINISHED_SUFFIX = ".unfinished.json"  # how the name of such a case's file ends
@@ -50,7 +52,8 @@ _ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not i
 _get_one_line_fields = attrgetter(*_ONE_LINE_FIELDS)
 _LINE_STARTS = [b',\n "%b": ' % name.encode() for name in _ONE_LINE_FIELDS]
 _DEFAULTS = _get_one_line_fields(Record(format=0, op=""))  # A field is written only if it differs from its default.
-_MAX_SEARCHED_BYTES = 4 << 20  # A longer file was not written by hand, so its errors need no line number.
+# The line of an error is looked for only in files up to this size. A longer file was not written by hand.
+_MAX_SEARCHED_BYTES = 4 << 20
 
 
 def render_case(record: Record) -> bytes:
@@ -60,9 +63,10 @@ def render_case(record: Record) -> bytes:
 
 
 def render_head(record: Record, encode_tensor: Callable[[Tensor], bytes] = encode_json) -> bytes:
-    """Return the text of a case's file up to its outcome, with format version 1. `declare_version` can change it."""
+    """Return the head of a case's text. It always declares version 1, which `declare_version` can change later."""
     values = _get_one_line_fields(record)
     text = _FIRST_LINE
+    # `compress` skips each field whose value equals its default. That is quicker than a test inside the loop.
     for line_start, value in compress(zip(_LINE_STARTS, values, strict=True), map(ne, values, _DEFAULTS)):
         text += line_start + encode_json(value)
     return b'%b,\n "tensors": %b%b' % (text, _render_tensors(record.tensors, encode_tensor), _END_OF_HEAD)
@@ -92,13 +96,19 @@ def _start_of_tensor_line(name: str) -> bytes:
 
 
 def encode_with_placeholder(tensor: Tensor) -> bytes:
-    """Return a tensor that has no values as JSON, with a zero byte in their place. That byte never occurs in JSON."""
+    """Return the JSON of a tensor that has no values, with a zero byte as the placeholder for the values.
+
+    That byte never occurs in JSON.
+    """
     other_fields = encode_json(tensor)[1:-1]  # without the braces
     return b'{%b,"values":\0}' % other_fields if other_fields else b'{"values":\0}'
 
 
 def head_digest(head: bytes) -> str:
-    """Return a digest of a head without its `source` line, so that equal calls match whichever function ran."""
+    """Return the hash of a head, without its `source` line.
+
+    That line names the function that ran. Leaving it out gives equal calls the same hash, whichever function ran.
+    """
     line_start = head.find(_START_OF_SOURCE_LINE)
     if line_start < 0:
         return digest(head)
@@ -106,9 +116,9 @@ def head_digest(head: bytes) -> str:
     return digest(head[:line_start] + head[line_end:])
 
 
-def case_id(op: str, inputs: str, tail: bytes) -> str:
-    """Return the id of the case that has this tail, and a head whose digest is `inputs`."""
-    return f"{safe_name(op)}_{digest(inputs.encode() + tail)[:16]}"
+def case_id(op: str, digest_of_head: str, tail: bytes) -> str:
+    """Return a case's id, which is the name of its file without the suffix: the op's name, and a hash of the text."""
+    return f"{safe_name(op)}_{digest(digest_of_head.encode() + tail)[:16]}"
 
 
 class CaseTemplate:
@@ -125,7 +135,7 @@ class CaseTemplate:
 
     @cached_property
     def digest(self) -> str:
-        """A name for all the texts that this template gives."""
+        """The hash of the template's text. It is the same for calls that differ only in their values."""
         return head_digest(self._text)
 
     def fill(self, values: Iterable[StoredValues]) -> bytes:
@@ -133,7 +143,7 @@ class CaseTemplate:
         return self._format % tuple(map(_encode_values, values))
 
     def fill_with_omission(self, reason: str) -> bytes:
-        """Return the text in which no tensor has values, for this reason."""
+        """Return the text in which each tensor says that its values were left out, and gives this reason."""
         return self._text.replace(b"\0", _encode_omission(reason))
 
 
@@ -144,7 +154,7 @@ def _encode_omission(reason: str) -> bytes:
 
 def _encode_values(values: StoredValues) -> bytes:
     """Return values as JSON. Hex has nothing to escape, and copying it is much quicker than encoding it."""
-    if values.hex is not None and values.order == "memory":
+    if values.hex is not None and values.order == "memory":  # "memory" is the default order, which is not written.
         return b'{"hex":"%b"}' % values.hex.encode()
     return encode_json(values)
 
@@ -167,12 +177,13 @@ def _read_regular_file(path: str) -> bytes:
     """Return a file's bytes. Raises `CaseError` for any other kind of file, since a pipe could block for ever."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        os.listdir(path)  # A search for cases returns a folder only if this fails, and its error names the cause.
+        # The search for cases passes on each folder that it cannot list. Listing it again raises the error that says why.
+        os.listdir(path)
     if not stat.S_ISREG(status.st_mode):
         raise CaseError(f"{path}: not a regular file")
     if status.st_size > MAX_FILE_BYTES:
         raise CaseError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    descriptor = os.open(path, os.O_RDONLY)  # for a small file, `open` would cost more than the reading
+    descriptor = os.open(path, os.O_RDONLY)  # For a small file, the built-in `open` takes longer than the reading.
     try:
         text = b""
         while len(text) < status.st_size and (piece := os.read(descriptor, status.st_size - len(text))):
@@ -203,12 +214,12 @@ def parse_record(text: bytes, path: Path) -> Record | None:
 
 
 def _is_start_of_head(text: bytes) -> bool:
-    """Return whether the text, however short, begins as a head that optrace wrote does."""
+    """Return whether the text could be the first bytes of a head that optrace wrote. An empty text could be."""
     return _START_OF_HEAD.startswith(text[: len(_START_OF_HEAD)])
 
 
 def _check_record(record: Record) -> None:
-    """Raise `UsageError` if the record has a fault that the types of its fields do not rule out."""
+    """Raise `UsageError` if the record has a mistake that msgspec's check of its types does not find."""
     if not OLDEST_FORMAT <= record.format <= NEWEST_FORMAT:
         raise UsageError(f"unknown format version {record.format}")
     if not record.op:
@@ -229,7 +240,7 @@ def _tensor_names(nodes: list[JsonNode]) -> list[str]:
     """Return the names of the tensors in these nodes. Only lists and dicts need the slow, recursive search."""
     names = []
     for node in nodes:
-        # A tensor's node is `{"tensor": name}`, and its one key is called its tag.
+        # A tensor's node is `{"tensor": name}`. The tag of a node is its key, here "tensor".
         if tag_of(node) == "tensor":
             names.append(node["tensor"])
         elif isinstance(node, dict | list):
@@ -238,21 +249,21 @@ def _tensor_names(nodes: list[JsonNode]) -> list[str]:
 
 
 def check_tensor(name: str, tensor: Tensor) -> None:
-    """Raise `UsageError` if a tensor is too large for any machine, or if its criteria are not in their usual form."""
-    low, high = tensor.relative_byte_range
+    """Raise `UsageError` if a tensor is too large for any machine, or if its rows or its criteria are not valid."""
+    low, high = tensor.relative_byte_range  # the bytes that its elements lie in, counted from the first element
     if max(tensor.count, *tensor.shape, 0) > MAX_ELEMENTS:
         raise UsageError(f"{name!r} has the shape {list(tensor.shape)}, past the limit of 2^40 elements")
     if high - low + abs(tensor.offset) > MAX_SPAN_BYTES:
         raise UsageError(f"the strides and offset of {name!r} span more than the limit of 4 TiB")
-    if tensor.rows is not None:
+    if tensor.rows is not None:  # The case keeps only the rows of this tensor that the call touches.
         _check_rows(name, tensor)
-    # Criteria are limits on the error, by metric.
+    # Criteria map error metrics to thresholds. They must be in the normal form that `parse_criteria` returns.
     if tensor.criteria and parse_criteria(tensor.criteria) != tensor.criteria:
         raise UsageError(f"write the criteria of {name!r} as {parse_criteria(tensor.criteria)}")
 
 
 def _check_rows(name: str, tensor: Tensor) -> None:
-    """Raise `UsageError` unless the rows that the case keeps of a tensor are distinct rows of its first dimension."""
+    """Raise `UsageError` unless the indices of the tensor's touched rows ascend, and fit its first dimension."""
     if not tensor.shape:
         raise UsageError(f"{name!r} has no dimensions, so it has no rows")
     if tensor.touched_rows is None and tensor.has_values:
@@ -271,8 +282,8 @@ def _check_names_exist(names: list[str], tensors: dict[str, Tensor]) -> None:
 def _locate_error(error: Exception, text: bytes) -> int | None:
     """Return the byte at which well-formed JSON stops being a valid record, or None if that cannot be found.
 
-    msgspec does not give that position, but it stops reading there. So the shortest start of the text that gives the
-    same error ends at that byte, and a bisection finds it.
+    msgspec does not give that position, but it stops reading there. So the shortest prefix of the text that gives the
+    same error ends at that byte, and a binary search finds that prefix.
     """
     if is_syntax_error(error) or len(text) > _MAX_SEARCHED_BYTES:
         return None
@@ -285,7 +296,7 @@ def _locate_error(error: Exception, text: bytes) -> int | None:
         return False
 
     bytes_read = bisect_left(range(len(text)), True, key=gives_same_error)
-    # An object is checked only at its closing brace. If the error quotes a value, that value is a better place.
+    # An object is checked only at its closing brace. If the error quotes a value, point at that value instead.
     if quoted := re.search(r"'([^']+)'", str(error)):
         position = text.rfind(b'"%b"' % quoted[1].encode(errors="replace"), 0, bytes_read)
         if position >= 0:

@@ -1,6 +1,6 @@
-"""Naming, writing and finding files in a folder that threads, processes and ranks share without locks.
+"""Naming and writing files in a folder that many threads, processes and machines share without locks.
 
-A file gets its final name only when it is whole, so `kill -9` never leaves half a file under that name.
+`write_atomically` gives a file its final name only when it is whole, so `kill -9` never leaves half a file there.
 """
 
 import ctypes
@@ -14,19 +14,19 @@ from typing import Any
 
 import xxhash
 
-# Linux writes a quarter faster into blocks that were reserved first. `os.posix_fallocate` is not used, because it
-# imitates reserving, slowly, on file systems that cannot do it.
+# Linux writes 25% faster into disk blocks that were reserved first. `os.posix_fallocate` is not used, because it falls
+# back to slow writes on file systems that cannot reserve blocks.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 _RESERVE_ABOVE_BYTES = 1 << 20
 
 _MAX_NAME_BYTES = 120
 _COMPARED_PIECE_BYTES = 1 << 20
 
-# Returns the hash of any buffer, in hex. The parameter's type is `Any` since NumPy's stubs do not call arrays buffers.
+# Returns the hash of any buffer, in hex. The parameter is `Any` because mypy does not accept an array as a buffer.
 digest: Callable[[Any], str] = xxhash.xxh3_128_hexdigest
 
 _name_counter = itertools.count()
-_process_token = os.urandom(4).hex()
+_process_token = os.urandom(4).hex()  # a random text that sets this process's names apart from those of others
 
 
 @lru_cache(4096)
@@ -75,7 +75,7 @@ def write_at(descriptor: int, data: Any, position: int) -> None:
 
 
 def rename_or_delete(temporary: str, path: str) -> None:
-    """Rename `temporary` to `path`, in the place of any file there. If that fails, `temporary` is deleted."""
+    """Rename `temporary` to `path`, replacing any file there. If that fails, `temporary` is deleted."""
     try:
         os.rename(temporary, path)
     except OSError:
@@ -85,7 +85,7 @@ def rename_or_delete(temporary: str, path: str) -> None:
 
 
 def write_atomically(path: str, data: Any) -> None:
-    """Write a file that appears whole or not at all. A file at `path` is kept only if it has the same content."""
+    """Write a file that appears whole or not at all. Do nothing if `path` already has this content."""
     if not _has_content(path, memoryview(data)):
         temporary = f"{os.path.dirname(path)}/.{unique_name()}.tmp"
         create_file(temporary, data)

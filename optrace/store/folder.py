@@ -1,10 +1,11 @@
-"""A `gen_case` folder, as a recording process writes it.
+"""Writing into a `gen_case` folder, in which a running program's calls are recorded as test cases.
 
-A case's text has two parts. The head holds the inputs, and is written before the call runs, as an unfinished case
-with a temporary id. The tail holds the outcome. It is added after the call, and the case then gets its final id.
+A case's text has two parts. The *head* holds the inputs. It is written before the call runs, as an *unfinished* case
+with a temporary id. The *tail* says how the call ended. It is added after the call, and the case then gets its final
+id. A case's *id* is the name of its file without `.json`, and each op has a subfolder for its cases.
 
-The folder also has a call log, which lists the process's calls, and value files, which have the raw bytes of tensors.
-Each write is charged to the budget, which is the disk space that the recording may take.
+The folder also has a *call log*, which lists the process's calls, and *value files*, which have the raw bytes of
+tensors. Each write is charged to the *budget*, which keeps the recording within its limit on disk space.
 """
 
 import atexit
@@ -30,12 +31,13 @@ from optrace.store.writers.reopening_file import ReopeningFile
 from optrace.store.writers.value_file_writer import ValueFileWriter
 
 _UNFINISHED_ID_SUFFIX = UNFINISHED_SUFFIX.removesuffix(".json")
-_MAX_OPEN_CASES = 4  # thousands of async calls in flight must not use up the program's file descriptors
-_MAX_TRIES = 20  # to create a file in an op's folder, which another process removes whenever it is empty
+_MAX_OPEN_CASES = 4  # Thousands of async calls may run at once. They must not use up the program's file descriptors.
+# How often to try to create a file in an op's folder. Another process may remove that folder whenever it is empty.
+_MAX_TRIES = 20
 
 
 class TemporaryName(msgspec.Struct, gc=False):
-    """The name of an unfinished case. Once that is finished, the op's next case gets the same name.
+    """The name of an unfinished case. When the case is finished, the op's next unfinished case reuses the name.
 
     A file is created and deleted more quickly under a name that the system has just looked up.
     """
@@ -44,7 +46,7 @@ class TemporaryName(msgspec.Struct, gc=False):
     id: str
     op_folder: str
     path: str
-    cost: int  # the bytes of disk for its entry in the directory
+    cost: int  # the bytes of disk that the name takes in its directory
 
 
 class UnfinishedCase(msgspec.Struct, gc=False):
@@ -53,12 +55,13 @@ class UnfinishedCase(msgspec.Struct, gc=False):
     name: TemporaryName
     file: ReopeningFile
     head: bytes
-    cost: int  # the bytes of disk that it is charged for
-    is_within_limit: bool  # If not, the file is there only in case of a crash, and is deleted after the call.
+    cost: int  # the bytes of disk that have been charged to the budget for it
+    # If this is false, the disk limit is reached. The file then exists only to show a crash, and is deleted after the call.
+    is_within_limit: bool
 
 
 class CaseFolder:
-    """The owner of a folder's call log, cases and value files in this process. Get one from `open_folder`.
+    """Writes this process's call log, cases and value files in one folder. Get one from `open_folder`.
 
     Nothing is created on disk until something is recorded.
     """
@@ -72,18 +75,22 @@ class CaseFolder:
         self._is_finalizing = sys.is_finalizing
         self._users: set[weakref.ref[object]] = set()
         self._value_files = ValueFileWriter(self.account)
-        self._case_sizes: BoundedCache[str, int] = BoundedCache(32768)  # of the finished cases on disk, by id
-        self._free_names: BoundedCache[str, TemporaryName] = BoundedCache(4096)  # by op
+        self._case_sizes: BoundedCache[str, int] = BoundedCache(32768)  # the file size of each finished case, by id
+        self._free_names: BoundedCache[str, TemporaryName] = BoundedCache(4096)  # a name to reuse, for each op
         self._open_case_ids: set[str] = set()  # the unfinished cases whose files are open
 
     def add_user(self, user: object) -> None:
-        """Keep the folder's files open for as long as `user` exists."""
+        """Keep the folder's files open for as long as `user` exists. A user is any object that records into it."""
         self._users.add(weakref.ref(user, self._remove_user))
 
     def _remove_user(self, user: weakref.ref[object]) -> None:
-        """Free files and memory after the last user, since a program may record into thousands of folders in turn."""
+        """Forget a user that no longer exists. After the last one, close the log and clear the caches.
+
+        A program may record into thousands of folders, one after another.
+        """
         self._users.discard(user)
-        if self._is_finalizing():  # The log was closed at exit, and the modules' names may be gone by now.
+        # While Python shuts down, the log is closed already, and the globals of modules may have been cleared.
+        if self._is_finalizing():
             return
         if not self._users and self._pid == os.getpid():  # A forked child must leave its parent's log alone.
             self.log.close()
@@ -91,29 +98,33 @@ class CaseFolder:
             self._case_sizes.clear()
 
     def check_for_deletion(self) -> None:
-        """Start a new log if this one is gone. If the cases are gone too, their disk space can be spent again."""
+        """Start a new log if the log was deleted. If the cases were deleted too, give their space back to the budget."""
+        # The schedule says when to check next. A fuller folder takes longer to delete, so it is checked less often.
         self.log.schedule.note_folder_size(len(self._case_sizes))
-        if self.log.replace_if_lost():
+        were_cases_deleted = self.log.replace_if_lost()
+        if were_cases_deleted:
             self.account.release_all()
             self._case_sizes.clear()
             self.deletions += 1
 
     def check_for_deletion_if_due(self, now: int) -> None:
-        """Do what `check_for_deletion` does, if the log is due for a check at this time in nanoseconds."""
+        """Call `check_for_deletion` if the time for the next check has come. `now` is in nanoseconds."""
         if now >= self.log.schedule.next_check:
             self.check_for_deletion()
 
     def note_missing(self, reason: str, op: str) -> None:
-        """Count, in the folder, one call of `op` that was not recorded. This raises no `OSError`."""
+        """Count in the call log one call of `op` that was not recorded. This raises no `OSError`."""
         with suppress(OSError):
             self.check_for_deletion()
         self.log.note_missing(reason, op)
 
     def store_values(self, op: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
-        """Write the value files that the op's folder lacks, if the limit has room for them and `text_bytes` more.
+        """Write the value files that the op's folder lacks. `contents` has each file's bytes, by the file's name.
 
-        Returns None if there is no room. A file is named after its hash, but another thread may change the tensor
-        before it is written. So the result maps the old name of each such file to its true hash.
+        Return None if the disk limit has no room for the files and for `text_bytes`, the size of the case's own text.
+
+        A file is named after its hash, but another thread may have changed a tensor since it was hashed. Return the
+        true hash of each file to which that happened, by the name that it has in `contents`.
         """
         return self._value_files.store(f"{self.path}/{safe_name(op)}", contents, text_bytes)
 
@@ -128,7 +139,7 @@ class CaseFolder:
         return self.is_readable(self.case_path(op, case_id), case_id)
 
     def is_readable(self, path: str, case_id: str) -> bool:
-        """Return whether there is a valid case at `path`. The file is parsed only if its size is new."""
+        """Return whether there is a valid case at `path`. The file is parsed only if its size has changed."""
         try:
             size = os.stat(path).st_size
         except OSError:
@@ -140,9 +151,9 @@ class CaseFolder:
         return True
 
     def begin_case(self, op: str, head: bytes) -> UnfinishedCase:
-        """Write an unfinished case. Past the disk limit, it uses the space reserved for recording a crash.
+        """Write an unfinished case. If the disk limit is reached, use the space that is reserved for showing a crash.
 
-        The first try saves a look at the folder, since it fails anyway if the folder has been deleted.
+        To save time, this does not first check that the folder exists. If the write fails, it checks and tries again.
         """
         self.log.create()
         name = self._free_names.pop(op, None) or self._new_name(op)
@@ -152,7 +163,7 @@ class CaseFolder:
             return self._create_case_and_folder(name, head)
 
     def _create_case_and_folder(self, name: TemporaryName, head: bytes) -> UnfinishedCase:
-        """Try again to write an unfinished case, after looking for a deletion, and making the op's folder."""
+        """Try again to write an unfinished case, after checking for a deletion and making the op's folder."""
         self.check_for_deletion()
         self.log.create()
         for _ in range(_MAX_TRIES):
@@ -162,10 +173,10 @@ class CaseFolder:
         return self._create_case(name, head)
 
     def _create_case(self, name: TemporaryName, head: bytes) -> UnfinishedCase:
-        """Pay for an unfinished case, and write it. Raises `FileNotFoundError` if its op has no folder."""
+        """Charge an unfinished case to the budget, and write it. Raises `FileNotFoundError` if its op has no folder."""
         text = head + UNFINISHED_TAIL
         cost = name.cost + whole_blocks(len(text))
-        # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH_RECORD`.
+        # `HISTORY` is the priority of an ordinary write. `CRASH_RECORD` may also use the space reserved for crashes.
         is_within_limit = self.account.spend(cost, WritePriority.HISTORY)
         if not is_within_limit and not self.account.spend(cost, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
@@ -189,7 +200,7 @@ class CaseFolder:
     def finish_case(self, case: UnfinishedCase, case_id: str, head: bytes, tail: bytes) -> bool:
         """Add the tail to an unfinished case, and give it its final id. Return False if the limit has no room for it.
 
-        `head` may declare a newer format version than the one on disk. Raises `FileNotFoundError` if the case was
+        `head` may differ from the head on disk, by declaring a newer version of the format. Raises `FileNotFoundError` if the case was
         deleted while its call ran.
         """
         name = case.name
@@ -214,7 +225,10 @@ class CaseFolder:
         return True
 
     def _move_unless_taken(self, temporary: str, path: str, case_id: str) -> bool:
-        """Give a case's file its final path. Return False if a readable case is there, which may have been edited."""
+        """Move a case's file to its final path, and return whether it was moved.
+
+        A readable case at that path is not replaced, since the user may have edited it.
+        """
         try:
             os.link(temporary, path)  # With `unlink`, this is quicker than a test for the path and a rename.
         except OSError:  # The path is taken, or the file system has no hard links.
@@ -252,9 +266,9 @@ _folders: dict[str, CaseFolder] = {}  # by path
 
 
 def open_folder(path: str, process: ProcessInfo, budget: DiskBudget, warn: Callable[[str], None]) -> CaseFolder:
-    """Return this process's one `CaseFolder` for a path, which spends `budget` from here on.
+    """Return this process's only `CaseFolder` for a path. Its later writes are charged to `budget`.
 
-    `warn` is told whenever the log drops calls to make room for later ones.
+    `warn` is called with a message whenever the log drops older calls to make room for later ones.
     """
     folder = _folders.get(path) or _folders.setdefault(path, CaseFolder(path, process, budget, warn))
     folder.account.budget = budget

@@ -1,7 +1,8 @@
 """Converting a tensor's values to and from readable JSON numbers, with no bit lost.
 
 A complex number is a pair. A value that JSON has no number for is a string: `"nan"`, `"inf"`, `"-inf"`, or the
-element's bits, such as `"0x7fc00001"` for a NaN with a payload.
+element's bits, such as `"0x7fc00001"` for a NaN whose bits are not the usual ones. A `Tensor` is only the description
+of a tensor: its dtype, its shape, and its `count` of elements.
 """
 
 from typing import Any
@@ -41,8 +42,8 @@ def to_numbers(array: Array, tensor: Tensor) -> Any:
 def _to_readable(elements: Array, dtype: DType) -> Array:
     """Return the elements in a dtype that converts to Python's numbers. Floats keep only the digits they need."""
     if not dtype.is_float_or_complex:  # integers and booleans
-        is_numpy_dtype = elements.dtype.kind in "biu"
-        return elements if is_numpy_dtype else elements.astype(np.int8)
+        is_built_into_numpy = elements.dtype.kind in "biu"  # Narrow integers, such as int4, are not.
+        return elements if is_built_into_numpy else elements.astype(np.int8)
     floats = elements if elements.itemsize > 2 else elements.astype(np.float32)
     # NumPy prints the shortest text that reads back as the same float: 0.1, and not 0.10000000149011612.
     return floats.astype(str).astype(np.float64)
@@ -56,7 +57,8 @@ def from_numbers(numbers: Any, tensor: Tensor) -> Array:
         index: int(item, 16) for index, item in enumerate(items) if isinstance(item, str) and item[:2].lower() == "0x"
     }
     for index in bits_by_index:
-        items[index] = 1 if dtype.is_float_or_complex else 0  # a placeholder: some floats have no 0, and int1 has no 1
+        # Any number that fits will do until the bits replace it. Some float dtypes have no 0, and int1 has no 1.
+        items[index] = 1 if dtype.is_float_or_complex else 0
     elements = _convert_numbers(items, dtype)
     elements.view(f"u{dtype.size}")[list(bits_by_index)] = list(bits_by_index.values())
     return elements.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)

@@ -1,4 +1,4 @@
-"""Naming the line and the cause when the text of a file of cases cannot be read."""
+"""Making an error message, with the line and the cause, when the text of a file of test cases cannot be read."""
 
 import re
 from codecs import utf_8_decode
@@ -12,7 +12,7 @@ from optrace.store.versions import NEWEST_FORMAT
 
 NOT_UTF8_CAUSE = "this is not UTF-8; save the file as UTF-8"
 
-# What people put into JSON though it is not allowed, by the text that it starts with.
+# Advice for common mistakes in JSON. Each key lists the texts with which the mistake can start.
 _SYNTAX_MISTAKES = {
     ("//", "/*", "#"): "JSON has no comments",
     ("```",): "remove the Markdown code fence",
@@ -34,7 +34,7 @@ def explain_json_error(error: Exception, text: bytes, path: Path, position: int 
         return f"{path}:{line_of(text, syntax_position)}: {_describe_syntax_error(error, text, syntax_position)}"
     if is_syntax_error(error):
         return f"{path}: the file is {'truncated' if text.strip() else 'empty'}"
-    # A file of a newer format may fail in any way, and its version is then the real cause.
+    # A case states the version of its format. If that is too new, it is the real cause, whatever the error says.
     version = re.search(rb'"format"\s*:\s*(\d{1,9})', text)
     if version and int(version[1]) > NEWEST_FORMAT:
         return (
@@ -44,16 +44,16 @@ def explain_json_error(error: Exception, text: bytes, path: Path, position: int 
 
 
 def first_byte_not_utf8(text: bytes) -> int | None:
-    """Return the position of the first byte that is not UTF-8, if there is one. A cut at the end does not count."""
+    """Return the position of the first byte that is not UTF-8, if any. An incomplete last character does not count."""
     try:
-        utf_8_decode(text, "strict", False)
+        utf_8_decode(text, "strict", False)  # With False, the text may end in the middle of a character.
     except UnicodeDecodeError as error:
         return error.start
     return None
 
 
 def _position_of_syntax_error(error: Exception) -> int | None:
-    """Return the byte at which the standard library's parser or msgspec's met a syntax error, if either says so."""
+    """Return the position in bytes of a syntax error from `json` or from msgspec. Return None if it has no position."""
     if isinstance(error, JSONDecodeError):
         return len(error.doc[: error.pos].encode())
     byte_note = re.search(r" \(byte (\d+)\)$", str(error))  # msgspec gives the position only in its message
@@ -80,5 +80,5 @@ def line_of(text: bytes, position: int) -> int:
 
 
 def is_syntax_error(error: Exception) -> bool:
-    """Return whether msgspec found the text to be no JSON at all, and not just JSON of the wrong form."""
+    """Return whether this is msgspec's error for invalid JSON, and not its error for JSON with the wrong fields."""
     return isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)

@@ -1,8 +1,10 @@
-"""Finding and reading a value file: a file beside a case that has the raw bytes of one of its tensors.
+"""Finding and reading a value file: a file beside a test case that has the raw bytes of one of the case's tensors.
 
-A case is often a stranger's, so it must not be able to read other files. A value file lies in the case's folder or
-below it. It may be a link that leads outside, as Bazel and model caches make, but only to content whose hash the case
-states. Whoever wrote the case then knew that content already.
+A case often comes from a stranger, so it must not be able to read the user's other files. A value file must therefore
+lie in the case's folder or below it. It may be a symbolic link that leads outside, since Bazel and model caches make
+such links. But the case must then state the hash of the content, which proves that its author knew that content.
+
+In this module, `name` is a value file's path relative to the case's folder, and `xxh3` is the XXH3 hash of its bytes.
 """
 
 import os
@@ -22,7 +24,7 @@ _NAME_WITH_HASH = re.compile(r"data/(?P<hash>[0-9a-f]{32})\.bin(\.zst)?")  # as 
 
 
 def value_file_path(case: os.PathLike[str], name: str) -> str:
-    """Return the path of a value file that the case at `case` names.
+    """Return the real path of a value file. `case` is the path of the case's own file, here and below.
 
     Raises `CaseError` unless it is a regular file in the case's folder or below it.
     """
@@ -63,13 +65,14 @@ def value_file_status(case: Path, name: str, xxh3: str | None, size: int) -> os.
 def _path_through_link(case: Path, name: str) -> Path | None:
     """Return the path of a value file if a link leads to it, or else None.
 
-    The link is the value file itself, a folder above it, or the case's file if that was linked without its values.
+    The link may be the value file itself, or a folder above it. The case's file may also be a link, and the value file
+    may then lie beside the link's target.
     """
     relative_path = Path(name)
     if "\0" in name or relative_path.is_absolute() or ".." in relative_path.parts:
         return None
-    steps = [relative_path, *relative_path.parents[:-1]]
-    if any(os.path.islink(case.parent / step) for step in steps):
+    file_and_folders = [relative_path, *relative_path.parents[:-1]]
+    if any(os.path.islink(case.parent / part) for part in file_and_folders):
         return case.parent / name
     if case.is_symlink() and not os.path.exists(case.parent / name):
         return case.resolve().parent / name
@@ -90,13 +93,16 @@ def _read_linked_file(case: Path, name: str, path: Path, xxh3: str | None, size:
 
 
 def _hash_in_name(name: str) -> str | None:
-    """Return the hash in a value file's name, if it has one. A case in prototxt has no other place for it."""
+    """Return the hash in a value file's name, if it has one. Some formats of cases have no other place for a hash."""
     match = _NAME_WITH_HASH.fullmatch(name)
     return match["hash"] if match else None
 
 
 def _read_checked(path: str, name: str, xxh3: str | None, size: int) -> Array:
-    """Return a file's bytes, or raise `UsageError` with a message that is written to follow the file's name."""
+    """Return a file's bytes, after checking their size and hash.
+
+    Raises `UsageError` with the end of a sentence, such as "has 8 bytes, not 16". The caller adds the file's name.
+    """
     if name.endswith(".zst"):
         data = _decompress(path, size)
     else:
@@ -104,7 +110,7 @@ def _read_checked(path: str, name: str, xxh3: str | None, size: int) -> Array:
         if file_size != size:
             raise UsageError(f"has {file_size} bytes, not {size}")
         data = np.fromfile(path, np.uint8)
-        if xxh3 is None and _is_lfs_pointer(path):  # a pointer may have just the size of the tensor
+        if xxh3 is None and _is_lfs_pointer(path):  # A Git LFS pointer may happen to have the size of the tensor.
             raise UsageError(f"is {LFS_POINTER_CAUSE}")
     if xxh3 is not None and digest(data) != xxh3:
         raise UsageError("was altered: it does not match its hash")
@@ -117,7 +123,10 @@ def _is_lfs_pointer(path: str) -> bool:
 
 
 def _decompress(path: str, size: int) -> Array:
-    """Return the `size` bytes of a Zstandard file. Reading stops soon after that, so a bad file cannot fill memory."""
+    """Return the content of a Zstandard file, which must be `size` bytes.
+
+    Reading stops soon after `size` bytes, so that a bad file cannot fill the memory.
+    """
     import zstandard
 
     data = bytearray()

@@ -7,7 +7,7 @@ over devices, and `rows`, which says that only some of its rows are kept.
 
 import re
 
-from optrace.model.record import OLDEST_FORMAT  # the oldest version, 1
+from optrace.model.record import OLDEST_FORMAT  # It is 1.
 
 NEWEST_FORMAT = 2
 
@@ -15,19 +15,24 @@ _DTYPES_OF_FORMAT_2 = (
     "int1", "int2", "uint1", "uint2", "float4_e2m1fn_x2", "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4",
     "float8_e4m3", "float8_e4m3b11fnuz", "float8_e5m3fnu", "bcomplex32",
 )  # fmt: skip
-# The pattern starts inside the word "dtype", at a letter that hex digits lack, so that it skips over values quickly.
+# The pattern starts with the "y" of "dtype". That letter is no hex digit, so the search is quick in long hex values.
 _find_dtype_of_format_2 = re.compile(b'ype":"(?:%b)"' % "|".join(_DTYPES_OF_FORMAT_2).encode()).search
-_SHARDING = b'"sharding":{"mesh":'
-_find_rows = re.compile(rb',"rows":\{(?:\}|"indices":|"is_)').search
+_START_OF_SHARDING_FIELD = b'"sharding":{"mesh":'
+_find_rows_field = re.compile(rb',"rows":\{(?:\}|"indices":|"is_)').search
 
 
 def version_needed_by(text: bytes) -> int:
     """Return the oldest format version that can hold this part of a case's text."""
-    return 2 if _find_dtype_of_format_2(text) or _SHARDING in text or _find_rows(text) else OLDEST_FORMAT
+    if _find_dtype_of_format_2(text) or _START_OF_SHARDING_FIELD in text or _find_rows_field(text):
+        return 2
+    return OLDEST_FORMAT
 
 
 def declare_version(start: bytes, version: int) -> bytes:
-    """Return the start of a case's text, which declares version 1, with this version. Its length stays the same."""
+    """Return `start` with its version changed from 1 to `version`. The length of the text stays the same.
+
+    `start` is a case's text, or the first part of it.
+    """
     if version == OLDEST_FORMAT:
         return start
     return start.replace(b'"format": %d' % OLDEST_FORMAT, b'"format": %d' % version, 1)

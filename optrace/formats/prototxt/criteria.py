@@ -1,10 +1,10 @@
 """Reading and writing the criteria of a prototxt, which is a test case of the mlu-ops library.
 
-*Criteria* map each error metric, such as `diff1`, to its threshold. The name of a metric ends with `IMAGINARY` if the
-threshold is for the imaginary parts of complex values.
+*Criteria* map each error metric, such as `diff1`, to its threshold. The constant `IMAGINARY` is the suffix "_imag". It
+ends the name of a metric or of a field whose threshold is for the imaginary parts of complex values.
 
-A file lists its metrics once, and pairs them by position with a list of thresholds. Thresholds may stand in three
-places, of which the first that has any is used:
+A file lists its metrics once, and pairs them by position with a list of thresholds. Thresholds may be in three
+places. The first place that has thresholds is used:
 
 1. `error_threshold` in the `test_param` block, for all outputs.
 2. `evaluation_threshold` at the top level, for all outputs.
@@ -32,14 +32,14 @@ _USUAL_THRESHOLD = 3e-3  # what mlu-ops' own cases use for DIFF1 and DIFF2
 
 
 class CriteriaReader:
-    """The criteria of one file. `common` has those for all outputs, and is empty if each output has its own."""
+    """Reads the criteria of one file. `common` has the criteria that all outputs share, and may be empty."""
 
     def __init__(self, root: TextBlock, has_complex_output: bool) -> None:
         self._has_complex_output = has_complex_output
         test_param = root.child("test_param")
         test_metrics = test_param.values("error_func", _parse_metric)
         top_level_metrics = root.values("evaluation_criterion", _parse_metric)
-        # Each of the two places uses its own list of metrics if it has one, or else that of the other.
+        # `test_param` and the top level may each have a list of metrics. If one has no list, it uses the other's list.
         self._metrics = top_level_metrics or test_metrics
         self.common = self._read_criteria(test_metrics or top_level_metrics, test_param, "error_threshold")
         if not self.common:
@@ -56,7 +56,7 @@ class CriteriaReader:
         return not any(self.for_output(output) for output in judged_outputs)
 
     def for_output(self, output: TextBlock) -> Criteria | None:
-        """Return the criteria of this output alone. None if it has none, or if the common ones take their place."""
+        """Return this output's own criteria. Return None if it has none, or if `common` overrides them."""
         thresholds = output.child("thresholds")
         thresholds.reject_unknown_fields(schema.THRESHOLD_FIELDS)
         if self.common:
@@ -64,7 +64,7 @@ class CriteriaReader:
         return self._read_criteria(self._metrics, thresholds, "evaluation_threshold") or None
 
     def _read_criteria(self, metrics: list[str], block: TextBlock, field: str) -> Criteria:
-        """Pair the metrics with the thresholds in `field`, and with those for imaginary parts if they can apply."""
+        """Pair the metrics with the thresholds in `field`. If an output is complex, add those for imaginary parts."""
         real = _pair_with_thresholds(metrics, block, field)
         imaginary: Criteria = {}
         if real and self._has_complex_output:
@@ -98,7 +98,10 @@ def _pair_with_thresholds(metrics: list[str], block: TextBlock, field: str) -> C
 
 
 def _strictness(threshold: float) -> tuple[bool, float]:
-    """Return a key that is larger for a stricter threshold. A negative one turns some metrics off, so it is weakest."""
+    """Return a sort key that is larger for a stricter threshold.
+
+    A negative threshold counts as the least strict, because it turns some metrics off.
+    """
     return threshold >= 0, -threshold
 
 
@@ -121,14 +124,14 @@ def _parse_threshold(literal: str) -> float:
 def nearest_writable_criteria(criteria: Criteria, output: Tensor, add_note: Callable[[str], None]) -> Criteria:
     """Return the criteria most like `criteria` that a prototxt can express. `add_note` is told what is lost."""
     kept = {name: threshold for name, threshold in criteria.items() if name.removesuffix(IMAGINARY) in _METRICS}
-    if "exact" in criteria:
-        kept["diff3_2"] = 0.0  # this metric is the largest absolute difference
+    if "exact" in criteria:  # The values must be equal.
+        kept["diff3_2"] = 0.0  # This metric is the largest absolute difference.
         kept.pop("diff3_2" + IMAGINARY, None)
     lost = [name for name in criteria if name not in kept and name != "exact"]
     if lost:
         add_note(f"the format has no metric {', '.join(lost)}")
-    has_real_metric = any(not name.endswith(IMAGINARY) for name in kept)
-    if has_real_metric:
+    has_metric_for_real_parts = any(not name.endswith(IMAGINARY) for name in kept)
+    if has_metric_for_real_parts:
         return kept
     if not DTYPES[output.dtype].is_float_or_complex:
         return {"diff1": 0.0, "diff2": 0.0}
@@ -146,9 +149,11 @@ def distinct_metrics(all_criteria: Sequence[Criteria]) -> list[str]:
 
 
 def threshold_lines(field: str, metrics: list[str], criteria: Criteria) -> list[str]:
-    """Return a line of `field` for each metric, and as many for imaginary parts if `criteria` has any for those.
+    """Return a line with the threshold of each metric, such as `error_threshold: 0.003`.
 
-    All outputs share one list of metrics. A metric that `criteria` lacks gets a threshold that always passes.
+    If `criteria` has a threshold for imaginary parts, a second line for each metric gives that threshold.
+
+    All outputs share one list of metrics. So a metric that `criteria` lacks gets a threshold that always passes.
     """
     real = {metric: criteria.get(metric, _always_passing_threshold(metric)) for metric in metrics}
     lines = [f"{field}: {real[metric]!r}" for metric in metrics]
@@ -158,5 +163,5 @@ def threshold_lines(field: str, metrics: list[str], criteria: Criteria) -> list[
 
 
 def _always_passing_threshold(metric: str) -> float:
-    """Return a threshold that no output can fail. A negative one turns `diff4` and `diff_kl` off."""
+    """Return a threshold that no output can fail. A negative threshold turns `diff4` and `diff_kl` off."""
     return -1.0 if metric in ("diff4", "diff_kl") else sys.float_info.max

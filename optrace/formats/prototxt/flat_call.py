@@ -1,6 +1,8 @@
 """Putting a recorded call in the only form that a prototxt has: a list of inputs, a list of outputs, and named params.
 
-A *node* is the JSON form in which a record keeps an argument or a result. Its *tag* names its type, as "tensor" does in
+A *prototxt* is a test case of Cambricon's mlu-ops library. Its *params* are the arguments that are not tensors.
+
+A *node* is the JSON form in which optrace stores an argument or a result. Its *tag* names its type, as "tensor" does in
 `{"tensor": "x"}`. A *note* tells the user of something that the prototxt loses. An *out buffer* is a tensor argument
 that the call only writes.
 """
@@ -18,10 +20,10 @@ from optrace.runtime.memory import storage_groups
 
 
 class FlatCall:
-    """The inputs, outputs and params of a record. `add_note` is called for each thing that this form loses.
+    """The inputs, outputs and params of a recorded call. `add_note` is called for each thing that this form loses.
 
-    A record is the content of a case. Its `tensors` describe the inputs, and its `outcome` says how the call ended: the
-    `result`, the inputs that it `changed`, and the tensors that it `stored` in its arguments.
+    A `Record` is the stored call. Its `tensors` describe the inputs, and its `outcome` says how the call ended: the
+    `result`, the inputs that the call `changed`, and the tensors that the call `stored` in its arguments.
     """
 
     def __init__(self, record: Record, add_note: Callable[[str], None]) -> None:
@@ -32,6 +34,7 @@ class FlatCall:
         self.outputs: dict[str, Tensor] = {}
         self.params: dict[str, JsonNode] = {}  # only those whose name and value a prototxt field can hold
 
+        # `record.names` has the names of the positional arguments.
         for position, node in enumerate(record.args):
             name = record.names[position] if position < len(record.names) else f"arg{position}"
             self._add_positional(name, node)
@@ -72,12 +75,12 @@ class FlatCall:
 
     def _add_param(self, name: str, node: JsonNode) -> None:
         try:
-            field_lines(name, node)  # only to learn whether it can be written
+            field_lines(name, node)  # The text is not needed here. This raises if no prototxt field can hold the value.
         except Unsupported as reason:
             self._add_note(f"the argument {name} is left out: {reason}")
             return
         self.params[name] = node
-        if tag_of(node) in ("tuple", "type", "ordered_dict"):
+        if tag_of(node) in ("tuple", "type", "ordered_dict"):  # The only "type" that can be written is a NumPy scalar.
             self._add_note(f"the argument {name} will be read back as a plain list, number or dict")
 
     def _add_outputs(self) -> None:
@@ -88,7 +91,7 @@ class FlatCall:
         tensors_after_call = record.tensors | record.outputs
         if outcome.result is not None:
             # The leaves are the values in the result that are not containers.
-            for path, leaf in leaf_nodes(outcome.result, "result"):
+            for path, leaf in leaf_nodes(outcome.result, path="result"):
                 self._add_result(path, leaf, tensors_after_call)
         out_buffers = [name for name in record.tensors if self._is_out_buffer(name)]
         changed_inputs = [name for name in record.tensors if name in outcome.changed]
@@ -96,14 +99,14 @@ class FlatCall:
             self.outputs[name] = tensors_after_call[name]
 
     def _add_result(self, path: str, leaf: JsonNode, tensors_after_call: dict[str, Tensor]) -> None:
-        """Add one returned value as an output if it can be one. `path` is its place, such as `result[1]`."""
+        """Add a returned tensor or number as an output. `path` is its place in the result, such as `result[1]`."""
         if tag_of(leaf) == "tensor":
             name = leaf["tensor"]
             self.outputs[name] = tensors_after_call[name]
         elif isinstance(leaf, int | float):
             self._add_note(f"{path} is a Python number, and is written as a tensor")
             array = np.asarray(leaf)
-            self.outputs[path] = with_inline_values(Tensor(array.dtype.name), array)
+            self.outputs[path] = with_inline_values(Tensor(dtype=array.dtype.name), array)
         else:
             self._add_note(f"{path} is left out: an output cannot hold {format_node(leaf)[:80]}")
 
@@ -125,19 +128,20 @@ class FlatCall:
                 self._add_note(f"{name} is returned more than once, and is written once")
         for path in self._outcome.stored:
             self._add_note(f"the tensor that the call put into {path} is left out")
-        has_keys = any("." in path for path, _ in leaf_nodes(self._outcome.result))  # a path has a dot before each key
+        # In a path such as `result.loss`, a dot comes before each key of a dict.
+        has_keys = any("." in path for path, _ in leaf_nodes(self._outcome.result))
         if has_keys:
             self._add_note("the result's keys are left out: outputs are matched by position")
 
     def _note_call_context(self) -> None:
-        """Note the framework state, randomness, ranks and devices of the call, which the format has no place for."""
+        """Add notes on the call's settings, randomness, processes and devices, which a prototxt has no place for."""
         record = self._record
-        if any(record.state.values()):  # settings such as autocast
+        if any(record.state.values()):  # `state` has each framework's settings, such as autocast.
             self._add_note(f"the framework's state is left out: {record.state}")
         if record.random or record.uninitialised:
             kind = "random" if record.random else "uninitialised"
             self._add_note(f"the result is {kind}: outputs get threshold_use: 0")
-        if record.world_size:  # It is 0 unless several ranks make the call together.
+        if record.world_size:  # It is 0 unless several processes (ranks) make the call together.
             self._add_note(
                 f"the format has no collectives: this is one of {record.world_size} ranks, as an ordinary case"
             )

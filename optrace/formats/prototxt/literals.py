@@ -1,6 +1,6 @@
 """Parsing and writing the literals of protobuf's text format: single values such as `3`, `-1.5f`, `true` or `"x"`.
 
-Each parser raises `ValueError` for a literal of another kind.
+Each parser raises `ValueError` for a literal of another kind. `UsageError` is a subclass of `ValueError`.
 """
 
 import re
@@ -9,7 +9,7 @@ from google.protobuf import text_encoding, text_format
 
 from optrace.model.errors import UsageError
 
-# One string in double or single quotes, on one line, with backslash escapes. `*+` never gives back what it matched.
+# One string in double or single quotes, on one line, with backslash escapes. `*+` is `*` without backtracking.
 QUOTED_PATTERN = r""""[^"\\\n]*+(?:\\.[^"\\\n]*+)*"|'[^'\\\n]*+(?:\\.[^'\\\n]*+)*'"""
 QUOTES = "\"'"
 

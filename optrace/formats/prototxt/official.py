@@ -1,12 +1,12 @@
-"""Writing the fields of a prototxt so that the official parser, that of the mlu-ops library, accepts the file.
+"""Writing the fields of a prototxt so that the official parser accepts the file.
 
-That parser rejects a whole file for one field that its schema lacks, one value of another type, or one required field
-that is missing. Such a field is written as a *private comment*: a line that the official parser skips, and that
-optrace reads as if it were no comment. `official_fields.toml` lists what the schema has.
+A *prototxt* is a test case of Cambricon's mlu-ops library, and the *official parser* is that library's parser. It
+rejects a whole file if one field is not in its schema, has a value of the wrong type, or is required and missing. So a
+field or a block that it would reject is written as a *private comment*. The official parser skips such a line, and
+optrace reads it like an ordinary line. `official_fields.toml` lists what the schema has.
 
 A *block* is a name and its fields in braces. A *node* is a value in the JSON form in which a case stores arguments.
-
-The imported `field_lines` and `block_lines` write any field or block, without looking at the schema.
+The imported functions `field_lines` and `block_lines` write any field or block, without looking at the schema.
 """
 
 from collections.abc import Callable
@@ -41,8 +41,8 @@ class _OfficialBlock(msgspec.Struct):
 class _OfficialSchema(msgspec.Struct):
     """The content of `official_fields.toml`."""
 
-    enums: dict[str, list[str]]
-    enum_numbers: dict[str, list[int]]
+    enums: dict[str, list[str]]  # the names of each enum's members
+    enum_numbers: dict[str, list[int]]  # the numbers of the members, for each enum that does not count 0, 1, 2, ...
     blocks: dict[str, _OfficialBlock]
 
 
@@ -50,34 +50,35 @@ _SCHEMA = msgspec.toml.decode(files(__package__).joinpath("official_fields.toml"
 
 
 class OfficialWriter:
-    """Writes blocks and fields, each as a private comment if need be. `add_note` tells the user of each one."""
+    """Writes blocks and fields. `add_note` is called with a message for the user whenever one becomes a comment."""
 
     def __init__(self, add_note: Callable[[str], None]) -> None:
         self._add_note = add_note
 
-    def block_lines(self, name: str, fields: dict[str, JsonNode]) -> list[str]:
-        """Return the lines of a block at the top level of the file."""
+    def accepted_block_lines(self, name: str, fields: dict[str, JsonNode]) -> list[str]:
+        """Return the lines of a block at the top level of the file, in a form that the official parser accepts."""
         block = _SCHEMA.blocks.get(name)
         if block is None:
             reason = f"mlu-ops' schema has no {name}"
         elif missing := [field for field in block.required if not _is_accepted(block, field, fields.get(field))]:
             reason = f"mlu-ops' schema requires a valid {missing[0]} in {name}"
         else:
-            return block_lines(name, self.field_lines(name, fields))
+            return block_lines(name, self.accepted_field_lines(name, fields))
         body = [line for field, node in fields.items() for line in field_lines(field, node)]
         return self._as_private_comment(block_lines(name, body), reason)
 
-    def field_lines(self, block_name: str, fields: dict[str, JsonNode]) -> list[str]:
-        """Return the lines of these fields, in a block that the schema has."""
+    def accepted_field_lines(self, block_name: str, fields: dict[str, JsonNode]) -> list[str]:
+        """Return the lines of these fields, in a form that the official parser accepts in the block `block_name`."""
         block = _SCHEMA.blocks[block_name]
         lines = []
         for name, node in fields.items():
             if block_name == TOP_LEVEL and name in _SCHEMA.blocks and _is_dict_of_fields(node):
-                lines += self.block_lines(name, node["dict"])
+                lines += self.accepted_block_lines(name, node["dict"])
             elif not _is_accepted(block, name, node):
                 lines += self._as_private_comment(field_lines(name, node), f"mlu-ops' schema has no such {name}")
             elif block.type_of(name) == "string":
-                lines.append(f"{name}: {quote(node)}")  # a string in capitals would be taken for an enum's member
+                # `field_lines` would write a string in capitals without quotes, like a member of an enum.
+                lines.append(f"{name}: {quote(node)}")
             else:
                 lines += field_lines(name, node)
         return lines
@@ -111,16 +112,17 @@ def _has_type(node: JsonNode, type_name: str) -> bool:
     try:
         literal = format_literal(node)
         if type_name in _SCHEMA.enums:
-            return _is_member(literal, type_name)
+            return _is_enum_member(literal, type_name)
         if type_name in _INTEGER_RANGES:
             return parse_integer(literal) in _INTEGER_RANGES[type_name]
         _PARSERS[type_name](literal)
     except (Unsupported, ValueError):
         return False
-    return not isinstance(node, str)  # optrace's parsers also take names, such as TRUE, that the official one does not
+    # optrace's parsers accept some words, such as TRUE, that the official parser rejects.
+    return not isinstance(node, str)
 
 
-def _is_member(literal: str, enum_name: str) -> bool:
+def _is_enum_member(literal: str, enum_name: str) -> bool:
     names = _SCHEMA.enums[enum_name]
     numbers = _SCHEMA.enum_numbers.get(enum_name, range(len(names)))
     return literal in names or literal in map(str, numbers)

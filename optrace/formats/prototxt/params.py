@@ -1,7 +1,11 @@
-"""Converting between prototxt fields and nodes, the JSON form in which a record keeps arguments that are not tensors.
+"""Converting an op's params (its arguments that are not tensors) between prototxt fields and nodes.
 
-optrace has no schema for an op's params, so a value has the type that it is written in. A block (fields in braces) is
-a dict, and an empty block is None. A node of a type that JSON lacks has a *tag* that names it, as in `{"tuple": [1]}`.
+A prototxt is a file in protobuf's text format. A field has either *literals*, which are single values such as `3`, or
+*blocks*, which are more fields in braces. A *node* is a value in the JSON form in which optrace stores arguments. If
+JSON lacks the value's type, the node has a *tag* that names the type, as "tuple" does in `{"tuple": [1]}`.
+
+optrace has no schema for params, so the way in which a value is written decides its type. A block is read as a dict,
+and an empty block is read as None.
 """
 
 import math
@@ -19,7 +23,7 @@ _BOOLEANS = {"true": True, "True": True, "t": True, "false": False, "False": Fal
 
 def read_field(block: TextBlock, name: str) -> JsonNode:
     """Return the value of a field. It is a list if the field is repeated or is written in brackets."""
-    # A field has either blocks or literals, which are single values. A `LiteralSpan` is some literals in a row.
+    # A `LiteralSpan` is a part of the file's text that has one or more literals.
     if all(isinstance(entry, LiteralSpan) for entry in block.fields[name]):
         items = block.values(name, _parse_literal)
     else:
@@ -58,8 +62,8 @@ def field_lines(name: str, node: JsonNode) -> list[str]:
     if node is None:
         return block_lines(name, [])
     tag = tag_of(node)
-    # `DICT_TAGS` has the tags of the kinds of dict.
-    if tag in DICT_TAGS and node[tag]:  # an empty dict is unsupported, since it would be read back as None
+    # The tags are "dict" and "ordered_dict". An empty dict is refused below, since it would be read back as None.
+    if tag in DICT_TAGS and node[tag]:
         body = [line for key, item in mapping_items(node[tag]) for line in field_lines(key, item)]
         return block_lines(name, body)
     if (items := repeated_items(node)) is not None:
@@ -75,7 +79,7 @@ def repeated_items(node: JsonNode) -> list[JsonNode] | None:
 
 
 def _list_lines(name: str, items: list[JsonNode]) -> list[str]:
-    """Return a repeated field. A list of one item or none is written in brackets, so that it is read back as a list."""
+    """Return the lines of a field that has a list. With fewer than two items, only brackets show that it is a list."""
     if not items:
         return [f"{name}: []"]
     if len(items) == 1:
@@ -96,11 +100,14 @@ def format_literal(node: JsonNode) -> str:
             return node if _is_enum_member(node) else quote(node)
         case {"float": "nan" | "inf" | "-inf" as literal}:
             return str(literal)
-        case {"type": "numpy.scalar", "value": [_, value]}:
+        case {"type": "numpy.scalar", "value": [_dtype, value]}:
             return format_literal(value)
     raise Unsupported(f"a field cannot hold {format_node(node)[:80]}")
 
 
 def _is_enum_member(text: str) -> bool:
-    """Return whether a string is in capitals, and would be read back as itself without quotes. `NAN` would not."""
+    """Return whether a string can be written without quotes, like a member of an enum.
+
+    It must be in capitals, and must be read back as the same string. `NAN`, for example, would be read as a float.
+    """
     return re.fullmatch("[A-Z][A-Z0-9_]*", text) is not None and _parse_literal(text) == text

@@ -1,8 +1,10 @@
-"""Reading and writing the `random_data { ... }` block of a prototxt, which says how a tensor's values are drawn.
+"""Reading and writing the `random_data { ... }` block, which says how a tensor's random values are drawn.
 
-optrace can draw two kinds. `UNIFORM` is the distribution `MluOpsUniform`, which gives the same bits as the test program
-of the mlu-ops library. `GAUSSIAN` is `Gaussian`, which gives other values of the same distribution. A `TextBlock` is a
-parsed `name { fields }`. Its `value(field, parse, default)` reads one field.
+The block is part of a prototxt, which is a test case of Cambricon's mlu-ops library. optrace supports two of its
+distributions. `UNIFORM` becomes `MluOpsUniform`, which draws exactly the same values as the test program of mlu-ops.
+`GAUSSIAN` becomes `Gaussian`, which has the same mean and deviation, but draws other values than that program.
+
+A `TextBlock` is a parsed `name { fields }`. Its `value(field, parse, default)` reads one field.
 """
 
 import math
@@ -19,11 +21,11 @@ from optrace.model.distributions import Gaussian, MluOpsUniform
 _DEFAULT_SEED = 23  # the default in mlu-ops' schema
 
 
-def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) -> MluOpsUniform | Gaussian | None:
+def read_distribution(tensor_block: TextBlock, dtype: str, needs_random_values: bool) -> MluOpsUniform | Gaussian | None:
     """Return a tensor's distribution, or None if it has none that optrace can draw.
 
-    A distribution that optrace cannot draw is an error only if the tensor `must_be_drawn`. On an output, or beside
-    stored values, it only tells where the values came from. `tensor_block` is the parsed `input` or `output`.
+    `tensor_block` is the parsed `input` or `output`. An unsupported distribution is an error only if the tensor
+    `needs_random_values`. For any other tensor, the distribution only tells where its stored values came from.
     """
     if "random_data" not in tensor_block:
         return None
@@ -34,13 +36,14 @@ def read_distribution(tensor_block: TextBlock, dtype: str, must_be_drawn: bool) 
     if kind == "UNIFORM":
         low = _read_parameter(block, "lower_bound", -1.0, dtype)
         high = _read_parameter(block, "upper_bound", 1.0, dtype)
-        return MluOpsUniform(low, high, seed, floor=block.value("convert_dtype", parse_boolean, False))
+        rounds_integers_down = block.value("convert_dtype", parse_boolean, False)
+        return MluOpsUniform(low, high, seed, floor=rounds_integers_down)
     mean = _read_parameter(block, "mu", 0.0, dtype)
     std = _read_parameter(block, "sigma", 1.0, dtype)
     is_finite = isinstance(mean, float) and isinstance(std, float)
     if kind == "GAUSSIAN" and is_finite:
         return Gaussian(mean, std, seed)
-    if must_be_drawn:
+    if needs_random_values:
         raise block.error(f"cannot draw this {kind}; use UNIFORM, or a finite GAUSSIAN", "distribution")
     return None
 
@@ -49,7 +52,7 @@ def _read_parameter(block: TextBlock, field: str, default: float, dtype: str) ->
     """Return the number in `<field>_double`, or else in `field`. It is a float if finite, or else a string: `"inf"`."""
     number = block.value(field, parse_float, default)
     if scalar_type(dtype) == "float64":  # for float64 and complex128
-        # The schema makes the plain field a float32. That rounding shows only in a tensor of a wider dtype.
+        # mlu-ops reads the field without `_double` as a float32. That rounding matters only for these wider dtypes.
         with np.errstate(over="ignore"):
             number = float(np.float32(number))
     number = block.value(f"{field}_double", parse_float, number)

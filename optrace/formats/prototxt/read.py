@@ -3,8 +3,9 @@
 A file's *baseline* is the device that gives its expected values. If that is the CPU, mlu-ops' test program computes
 them and ignores any stored outputs. *Remarks* are what a file says that optrace does not act on, but keeps for export.
 
-A `Record` is the content of a case, and its `CallOutcome` has the outputs. *Criteria* map each error metric to its
-threshold. A `JsonNode` is a value in the JSON form in which a case stores arguments.
+A `Record` is the content of a case, and its `CallOutcome` has the outputs. *Params* are the op's arguments that are not
+tensors. *Criteria* map each error metric to its threshold. A `JsonNode` is a value in the JSON form in which a case
+stores arguments.
 """
 
 from pathlib import Path
@@ -29,9 +30,10 @@ from optrace.store.case import Case
 from optrace.store.case_file import read_text
 from optrace.store.text_errors import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of
 
-_LEAST_BLOCK_SIMILARITY = 0.9  # high, since the names of all blocks of params end alike
-_NO_VALUES = StoredValues(omitted="the case stores no outputs; pass --ref")
-_CPU_BASELINE = "the case's baseline is CPU, so its stored outputs are not used; pass --ref, or give it device: GPU"
+# How similar a block's name must be to another to count as its misspelling. It is high, since all end with "_param".
+_LEAST_BLOCK_SIMILARITY = 0.9
+_NO_STORED_OUTPUT = StoredValues(omitted="the case stores no outputs; pass --ref")
+_CPU_BASELINE_REASON = "the case's baseline is CPU, so its stored outputs are not used; pass --ref, or give it device: GPU"
 
 
 def read_prototxt(path: Path) -> Case:
@@ -41,11 +43,14 @@ def read_prototxt(path: Path) -> Case:
         record = _PrototxtReader(parse_text(text), path).read_record()
     except PrototxtError as error:
         raise CaseError(f"{path}:{line_of(text, error.position)}: {_describe_error(error, text)}") from error
-    return Case(record, path, path.stem)
+    return Case(record, path, id=path.stem)
 
 
 def _describe_error(error: PrototxtError, text: bytes) -> str:
-    """Return the error's message, or name the encoding if that is the cause. A comment may be in any encoding."""
+    """Return the error's message, or another message if the real cause is text that is not UTF-8.
+
+    Comments are not checked, since they may be in any encoding.
+    """
     rest_of_line, _, _ = text[error.position :].partition(b"\n")
     before_comment, _, _ = rest_of_line.partition(b"#")
     if first_byte_not_utf8(before_comment + b"\n") is None:
@@ -62,7 +67,7 @@ class _ListedTensor(NamedTuple):
 
 
 class _PrototxtReader:
-    """Makes a record of one parsed file, and gathers its remarks along the way."""
+    """Makes a record of one parsed file, and collects the file's remarks."""
 
     def __init__(self, root: TextBlock, path: Path) -> None:
         self._root = root
@@ -91,12 +96,13 @@ class _PrototxtReader:
         baseline = self._read_baseline()
         params = self._read_params()
         return Record(
-            OLDEST_FORMAT,
-            op,
+            format=OLDEST_FORMAT,  # A prototxt needs nothing that later versions of optrace's file format added.
+            op=op,
+            # Each argument refers to one of `tensors` by its name, or is None if the file marks that input as absent.
             args=[{"tensor": listed.name} if listed else None for listed in inputs],
             params=params,
-            criteria=criteria.common,
-            flat=True,  # The op has no signature, only lists of inputs, outputs and params.
+            criteria=criteria.common,  # the criteria that all outputs share
+            flat=True,  # The call is known only as lists of inputs, outputs and params, and not as a Python call.
             meta=_remarks_as_meta(replace(self._remarks, baseline=baseline)),
             tensors={listed.name: listed.tensor for listed in inputs if listed},
             outcome=_make_outcome(outputs, criteria, baseline),
@@ -146,7 +152,7 @@ class _PrototxtReader:
         return self._root.value("device", schema.parse_device, default)
 
     def _read_params(self) -> dict[str, JsonNode]:
-        """Return the fields of all blocks of params together, and put in the remarks which block had which."""
+        """Return the fields of all blocks of params together, and note in the remarks where each came from."""
         params: dict[str, JsonNode] = {}
         for block_name in self._param_block_names:
             block = self._root.child(block_name)
@@ -162,7 +168,10 @@ class _PrototxtReader:
 
 
 def _reject_misspelt_block(block: TextBlock) -> None:
-    """Raise `PrototxtError` if a block of params was meant as `test_param` or `handle_param`."""
+    """Raise `PrototxtError` if a block's name seems to be a misspelling of `test_param` or `handle_param`.
+
+    mlu-ops reserves those two names for the settings of the test and of the library.
+    """
     intended = intended_name(block.name, ("test_param", "handle_param"), _LEAST_BLOCK_SIMILARITY)
     if any(name in block for name in schema.TEST_FIELDS):
         intended = "test_param"
@@ -175,7 +184,7 @@ def _read_present_fields(block: TextBlock, names: tuple[str, ...]) -> dict[str, 
 
 
 def _remarks_as_meta(remarks: Remarks) -> dict[str, JsonNode]:
-    """Return the remarks as an entry of a record's `meta`, which holds free-form notes. It is empty without remarks."""
+    """Return a record's `meta`, which holds free-form notes. It has one entry for the remarks, if there are any."""
     if remarks == Remarks():
         return {}
     return {schema.META_KEY: msgspec.to_builtins(remarks)}
@@ -185,14 +194,17 @@ def _make_outcome(outputs: list[_ListedTensor], criteria: CriteriaReader, baseli
     """Return the outputs as the call's result. Their stored values are marked as ignored if the baseline is the CPU."""
     tensors = {output.name: _output_with_criteria(output, criteria) for output in outputs}
     is_ignored = baseline == "CPU" and any(tensor.has_values for tensor in tensors.values())
-    return flat_outcome(tensors, ignored=_CPU_BASELINE if is_ignored else None)
+    return flat_outcome(tensors, ignored=_CPU_BASELINE_REASON if is_ignored else None)
 
 
 def _output_with_criteria(output: _ListedTensor, criteria: CriteriaReader) -> Tensor:
-    """Return an output's tensor with its own criteria, or with the role "scratch" if it is not to be compared."""
+    """Return an output's tensor with its own criteria.
+
+    If the file says not to compare the output, the tensor gets the role "scratch" instead, which has that meaning.
+    """
     tensor = output.tensor
     if not tensor.has_values:
-        tensor = replace(tensor, values=_NO_VALUES)
+        tensor = replace(tensor, values=_NO_STORED_OUTPUT)
     if not is_judged(output.block):
         return replace(tensor, role="scratch")
     return replace(tensor, criteria=criteria.for_output(output.block))

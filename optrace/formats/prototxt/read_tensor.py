@@ -1,11 +1,10 @@
 """Reading one `input` or `output` block of a prototxt as a tensor.
 
-A *block* is a name and its fields in braces. *Remarks* are facts in the file that a `Tensor` has no field for. They are
-kept so that export can write them back. The dtype int31 is stored as two int16 halves, a high and a low one.
+A *prototxt* is a test case of Cambricon's mlu-ops library, in protobuf's text format. A *block* is a name and its
+fields in braces. *Remarks* are facts in the file that a `Tensor` has no field for. They are kept so that they can be
+written back if the case is exported. The dtype int31 is stored as two int16 halves, a high and a low one.
 
 A `Tensor` is only a description. Its `StoredValues` have its elements as hex text, or name the file that has them.
-Besides the `dtype` in memory, a block may give the `onchip_dtype` in which the kernel computes, and the `mlu_dtype` to
-which Cambricon's test tool converts the tensor for its MLU chips.
 """
 
 import math
@@ -32,7 +31,10 @@ from optrace.store.case_file import check_tensor
 
 
 def read_tensor(block: TextBlock, name: str, case_path: Path, remarks: Remarks) -> Tensor:
-    """Return the tensor in a block, with its values or their distribution. Adds to `remarks` under `name`."""
+    """Return the tensor in a block, with its values or with the distribution from which random values are drawn.
+
+    The tensor's remarks are added to `remarks`, under `name`.
+    """
     block.reject_unknown_fields(schema.TENSOR_FIELDS)
     block.require_fields("shape", "dtype")
     if dtypes := _dtypes_for_remarks(block):
@@ -43,12 +45,16 @@ def read_tensor(block: TextBlock, name: str, case_path: Path, remarks: Remarks) 
     except UsageError as error:
         raise block.error(error, "shape") from error
     stored = _read_values(block, tensor, name, case_path, remarks)
-    must_be_drawn = block.name == "input" and stored is None and tensor.count > 0
-    return replace(tensor, values=stored, distribution=read_distribution(block, tensor.dtype, must_be_drawn))
+    needs_random_values = block.name == "input" and stored is None and tensor.count > 0
+    return replace(tensor, values=stored, distribution=read_distribution(block, tensor.dtype, needs_random_values))
 
 
 def _dtypes_for_remarks(block: TextBlock) -> dict[str, str]:
-    """Return the dtype fields that a tensor cannot keep: `mlu_dtype`, and any whose dtype optrace has no name for."""
+    """Return the block's dtype fields that a `Tensor` cannot hold, by the field's name.
+
+    One is `mlu_dtype`, the dtype to which Cambricon's test tool converts the tensor for its MLU chips. The others are
+    the fields whose dtype is in `RAW_DTYPES`, the dtypes that no framework has.
+    """
     dtypes = {}
     for field in ("dtype", "onchip_dtype", "mlu_dtype"):
         dtype = block.value(field, schema.parse_dtype, "")
@@ -71,9 +77,10 @@ def _read_description(block: TextBlock) -> Tensor:
         shape=tuple(shape.values("dims", _parse_size)),
         strides=tuple(shape.values("dim_stride", _parse_size)) or None,
         layout=layout_named(block.value("layout", schema.parse_layout, "ARRAY")),
+        # This is the dtype in which the kernel computes, if that differs from the dtype in memory.
         onchip_dtype=schema.optrace_dtype(block.value("onchip_dtype", schema.parse_dtype, "UNSET")),
         quantisation=quantisation,
-        traits=("host",) if is_on_host else (),  # It must stay in host memory.
+        traits=("host",) if is_on_host else (),  # The flag "host" keeps a tensor in the CPU's memory.
     )
 
 
@@ -83,7 +90,8 @@ def _read_quantisation(block: TextBlock) -> Quantisation | None:
         scale=block.value("scale", _parse_finite_float, 1.0),
         offset=block.value("offset", parse_integer, 0),
     )
-    return None if quantisation == Quantisation() else quantisation
+    has_only_defaults = quantisation == Quantisation()
+    return None if has_only_defaults else quantisation
 
 
 def _is_on_host(block: TextBlock) -> bool:
@@ -124,7 +132,8 @@ def _read_values(block: TextBlock, tensor: Tensor, name: str, case_path: Path, r
     if tensor.dtype != "int31":
         return StoredValues(file=file, order=order)
     # A file of int31 has all the low halves and then all the high ones, so it cannot be used as it is.
-    lows, highs = values.decode(Tensor("int16", (2, count), values=StoredValues(file=file)), name, case_path)
+    halves = Tensor(dtype="int16", shape=(2, count), values=StoredValues(file=file))
+    lows, highs = values.decode(halves, name, case_path)
     return StoredValues(hex=join_int31(highs, lows).tobytes().hex(), order=order)
 
 
@@ -148,9 +157,13 @@ def _value_file_name(block: TextBlock, folder: Path) -> str:
 
 
 def _read_listed_elements(block: TextBlock, field: str, tensor: Tensor, element_count: int) -> Array:
-    """Return the elements in a value field as a flat array. Only an input may have fewer than `element_count`."""
+    """Return the elements in a field such as `value_f`, as a flat array.
+
+    There must be `element_count` of them, except that an input may lack its last rows.
+    """
+    # A scalar is one listed number. A complex element is two scalars, and so is an int31.
     scalars = read_scalars(block, field, tensor.dtype)
-    scalars_per_element = 1 if scalar_type(tensor.dtype) == tensor.dtype else 2  # Complex and int31 take two.
+    scalars_per_element = 1 if scalar_type(tensor.dtype) == tensor.dtype else 2 
     needed_count = element_count * scalars_per_element
     is_acceptably_short = block.name == "input" and _lacks_only_last_rows(tensor, scalars.size, needed_count)
     if scalars.size != needed_count and not is_acceptably_short:
@@ -162,7 +175,7 @@ def _read_listed_elements(block: TextBlock, field: str, tensor: Tensor, element_
 
 
 def _lacks_only_last_rows(tensor: Tensor, listed_count: int, needed_count: int) -> bool:
-    """Return whether the listed values are whole rows of a contiguous tensor: more than half of them, but not all.
+    """Return whether the listed values are whole rows of a contiguous tensor: more than half of its rows, but not all.
 
     An op that is told how many rows are in use never reads the rest, so a case may leave those out.
     """

@@ -1,6 +1,7 @@
-"""The field names and enum values that a prototxt case may have, by the schema of Cambricon's mlu-ops library.
+"""The field names and enum values that a prototxt may have. A prototxt is a test case of Cambricon's mlu-ops library.
 
-A *remark* is something that a prototxt says and optrace does not act on. It is kept so that export can write it back.
+A *remark* is something that a prototxt says and optrace does not act on. It is kept so that it can be written back if
+the case is exported. A *block* is a name and its fields in braces. *Params* are the op's arguments that are not tensors.
 """
 
 import re
@@ -19,9 +20,9 @@ ABSENT_MARK = "NULL"  # a tensor whose id contains this is absent, as an optiona
 
 
 def _enum_parser(names: str, *, first_number: int, prefix: str = "") -> Callable[[str], str]:
-    """Return a function that gives the name, without `prefix`, of a member of the enum with these names.
+    """Return a parser for an enum. `names` lists the enum's members, with spaces between them.
 
-    The member may be written as its number, or as its name in any letter case.
+    The parser takes a member's number, or its name in any letter case. It returns the name without `prefix`.
     """
     name_by_number = {str(number): name for number, name in enumerate(names.split(), first_number)}
 
@@ -54,7 +55,8 @@ _SCHEMA_DTYPES = (
 )
 _parse_dtype_member = _enum_parser(_SCHEMA_DTYPES, first_number=0, prefix="DTYPE_")
 _NOT_DTYPES = ("UNSET", "INVALID")
-RAW_DTYPES = {"INT4X2": "uint8", "INT8_Q1_6": "int8"}  # no framework has these, so a kernel gets them as plain bytes
+# No framework has these dtypes, so a kernel gets their raw bytes. Each maps to the dtype in which it gets them.
+RAW_DTYPES = {"INT4X2": "uint8", "INT8_Q1_6": "int8"}
 # The schema's name for each of optrace's dtypes. Where the schema has two names, the later one is used.
 SCHEMA_DTYPE_NAMES = {
     dtype_named(name).name: name for name in _SCHEMA_DTYPES.split() if name not in (*_NOT_DTYPES, *RAW_DTYPES)
@@ -76,9 +78,9 @@ def optrace_dtype(schema_name: str) -> str | None:
     return dtype_named(schema_name).name
 
 
-# The fields of an `input` or `output` block (a name and its fields in braces).
-# If it has several value fields, the first of these is used.
+# The fields that list a tensor's values. If a tensor has several of them, the one that comes first here is used.
 VALUE_FIELDS = ("value_h", "value_f", "value_i", "value_l", "value_ui", "value_ul")
+# The fields of an `input` or `output` block.
 TENSOR_FIELDS = (
     *("id", "shape", "layout", "dtype", "onchip_dtype", "mlu_dtype", "position", "scale", "offset", *VALUE_FIELDS),
     *("path", "random_data", "thresholds", "threshold_use", "pointer_mode", "is_cpu_scalar", "index"),
@@ -93,7 +95,7 @@ RANDOM_FIELDS = (
 )
 THRESHOLD_FIELDS = ("evaluation_threshold", "evaluation_threshold_imag")
 
-# The fields of the `test_param` block.
+# The fields of the `test_param` block: those that optrace acts on, and those that it keeps as remarks.
 TEST_FIELDS = ("error_func", "error_threshold", "error_threshold_imag", "baseline_device")
 TEST_REMARKS = ("latency", "efficiency")
 
@@ -112,7 +114,7 @@ def is_param_block(name: str) -> bool:
 
 
 def param_block_name(op: str) -> str:
-    """Return `<op>_param`, changed where needed so that it is a valid field name and not a reserved one."""
+    """Return the name of the block for this op's params: `<op>_param`, changed if that is invalid or reserved."""
     stem = re.sub(r"\W", "_", op, flags=re.ASCII)
     if stem[:1].isdigit() or stem in ("test", "handle"):
         stem = f"op_{stem}"
@@ -122,15 +124,18 @@ def param_block_name(op: str) -> str:
 class Remarks(CaseFileStruct, frozen=True):
     """What a prototxt says that optrace's own format has no field for. These field names are stored in JSON cases.
 
-    `CaseFileStruct` is the base class of all that a case file stores. A `JsonNode` is a value in that file's JSON form.
+    `CaseFileStruct` is the base class of everything in a JSON case. A `JsonNode` is a value as such a case stores it.
     """
 
-    node: dict[str, JsonNode] = field(default_factory=dict)  # the fields among `TOP_LEVEL_REMARKS`
+    # The fields among `TOP_LEVEL_REMARKS`. mlu-ops' schema calls the top level of a file its "node".
+    node: dict[str, JsonNode] = field(default_factory=dict)
     test_param: dict[str, JsonNode] = field(default_factory=dict)  # the fields among `TEST_REMARKS`
     blocks: dict[str, list[str]] = field(default_factory=dict)  # the names of the params in each block
-    ids: dict[str, str] = field(default_factory=dict)  # the id of each tensor that was renamed to be unique
-    # By tensor and field, the dtype names that optrace does not use: any in `RAW_DTYPES`, and the field `mlu_dtype`.
+    ids: dict[str, str] = field(default_factory=dict)  # the original id of each renamed tensor, by its new name
+    # The dtypes that optrace does not use, by the tensor's name and then by the field's name. They are those in
+    # `RAW_DTYPES`, and any dtype in the field `mlu_dtype`.
     dtypes: dict[str, dict[str, str]] = field(default_factory=dict)
-    zero_rows: dict[str, int] = field(default_factory=dict)  # rows of zeros added to each input that lists too few
-    absent_outputs: list[int] = field(default_factory=list)  # their positions among the outputs
+    # For each input that lists too few values, the number of rows of zeros that were added at its end.
+    zero_rows: dict[str, int] = field(default_factory=dict)
+    absent_outputs: list[int] = field(default_factory=list)  # the positions of the outputs that are marked as absent
     baseline: str = "CPU"  # the device that gives the expected values

@@ -18,36 +18,37 @@ from optrace.model.errors import did_you_mean
 
 T = TypeVar("T")
 
-PRIVATE_COMMENT = "#optrace:"  # Other parsers skip the rest of such a line. This one reads it.
+# Other parsers take a line that starts with this for a comment. This parser skips only the prefix, and reads the rest.
+PRIVATE_COMMENT = "#optrace:"
 
 _MAX_DEPTH = 32
 _CLOSING_BRACKETS = {b"{": b"}", b"<": b">"}
 
 
 def _compile(template: str) -> re.Pattern[bytes]:
-    """Compile a pattern for bytes. Spaces in it are only for layout."""
+    """Compile a pattern for bytes. Spaces in the template are ignored."""
     return re.compile(template.encode(), re.VERBOSE)
 
 
-# `*+` and `++` never give back what they matched, which keeps matching linear in time.
+# `*+` and `++` are `*` and `+` without backtracking, which keeps the time for matching linear.
 _BLANK = rf"\s*+ (?: (?> {re.escape(PRIVATE_COMMENT)} | \#[^\r\n]*+ ) \s*+ )*"  # white space and comments
 _NAME = r"[A-Za-z_]\w*+"
 _LITERAL = rf"(?: [\w.+-]++ | (?: (?:{QUOTED_PATTERN}) \s*+ )+ )"
 _FIELD_END = rf"{_BLANK} (?: [,;] {_BLANK} )?"
 # A word before a colon is the name of the next field, and not this field's literal.
 _COLON_AND_LITERAL = rf"{_BLANK} : {_BLANK} {_LITERAL} (?! {_BLANK} : ) {_FIELD_END}"
-_REPEATS = "{0,4095}"  # a limit on the length of a span, so that matching and converting one takes little memory
+_REPEATS = "{0,4095}"  # This limits the literals in a span, so that matching and converting it takes little memory.
 
 _BLANK_PATTERN = _compile(_BLANK)
 _FIELD_END_PATTERN = _compile(_FIELD_END)
 _FIELD_START_PATTERN = _compile(rf"(?P<name>{_NAME}) {_BLANK} (?P<colon>:?) {_BLANK}")
-# Such as `dims: 1 dims: 2`.
+# This matches a span such as `dims: 1 dims: 2`.
 _REPEATED_FIELD_PATTERN = _compile(
     rf"(?P<name>{_NAME}) {_COLON_AND_LITERAL} (?: (?P=name) {_COLON_AND_LITERAL} ){_REPEATS}"
 )
-# Such as the `1, 2` of `dims: [1, 2]`.
+# This matches a span such as the `1, 2` of `dims: [1, 2]`.
 _LIST_ITEMS_PATTERN = _compile(rf"{_LITERAL} {_BLANK} (?: , {_BLANK} {_LITERAL} {_BLANK} ){_REPEATS}")
-# One literal in a span of either kind.
+# This matches one literal in a span of either kind.
 _SPAN_ITEM_PATTERN = _compile(rf"(?: {_NAME} {_BLANK} : {_BLANK} )? ({_LITERAL}) {_FIELD_END}")
 
 
@@ -70,7 +71,7 @@ class LiteralSpan(NamedTuple):
         return _SPAN_ITEM_PATTERN.findall(self.text, self.start, self.end)
 
     def values(self, field_name: str, parse: Callable[[str], T]) -> Iterator[T]:
-        """Yield each literal as `parse` reads it. A `ValueError` becomes a `PrototxtError` at that literal."""
+        """Yield `parse(literal)` for each literal. A `ValueError` becomes a `PrototxtError` at that literal."""
         for index, literal in enumerate(self.literals()):
             try:
                 yield parse(literal.decode())
@@ -113,11 +114,11 @@ class TextBlock:
         return self._entries(name, LiteralSpan, "a value, not a block")
 
     def values(self, name: str, parse: Callable[[str], T]) -> list[T]:
-        """Return all the literals of a repeated field, as `parse` reads them."""
+        """Return `parse(literal)` for each literal of a repeated field."""
         return [value for span in self.spans(name) for value in span.values(name, parse)]
 
     def value(self, name: str, parse: Callable[[str], T], default: T) -> T:
-        """Return the only literal of a field as `parse` reads it, or `default` if there is none."""
+        """Return `parse(literal)` for the only literal of a field, or `default` if the field is absent."""
         return self._at_most_one(name, self.values(name, parse), default)
 
     def children(self, name: str) -> list["TextBlock"]:
@@ -150,7 +151,7 @@ def parse_text(text: bytes) -> TextBlock:
 
 
 class _TextParser:
-    """A position in the text that moves forward as it reads. It always rests after any white space and comments."""
+    """Reads a text from start to end. After each step, its position is past any white space and comments."""
 
     def __init__(self, text: bytes) -> None:
         self._text = text

@@ -1,8 +1,10 @@
-"""Reading and writing the fields of a prototxt that list a tensor's values, such as `value_f`.
+"""Reading and writing the fields that list a tensor's values in a prototxt, which is a test case in protobuf's text format.
 
-`value_f` has floats as decimal numbers, and `value_h` has the bits of any dtype in hex. The four integer fields have
-integers, or the bits of floats. A *scalar* is one listed value. A complex element is two scalars. So is an element of
-Cambricon's int31: a high and a low int16.
+`value_f` has floats as decimal numbers, and `value_h` has the bits of any dtype in hex. `value_i`, `value_l`,
+`value_ui` and `value_ul` have integers, or the bits of floats.
+
+A *scalar* is one listed value. A complex element is two scalars. So is an element of int31, a dtype of Cambricon's
+chips that is stored as a high and a low int16.
 
 A *literal* is the text of one value, and a *span* is a part of the file with consecutive literals of one field.
 """
@@ -20,7 +22,7 @@ from optrace.model.elements import Array
 from optrace.model.errors import Unsupported, UsageError
 from optrace.store.numbers import COMPLEX_PART_DTYPES
 
-# The field for the bits of each standard float. Other floats, such as bfloat16, use `value_ui`.
+# The integer field that holds the bits of each of these float dtypes. Other floats, such as bfloat16, use `value_ui`.
 _STANDARD_FLOAT_BITS_FIELDS = {"float16": "value_i", "float32": "value_i", "float64": "value_l"}
 # The field for each integer dtype. Those that are not listed use `value_i`.
 _INTEGER_FIELDS = {
@@ -36,7 +38,7 @@ _OCTAL_START = re.compile(rb"[ +-]0\d")
 
 
 def scalar_type(dtype: str) -> str:
-    """Return the dtype of one listed value of a tensor of this dtype."""
+    """Return the dtype of the scalars of a tensor that has this dtype. For complex64, that is float32."""
     return "int16" if dtype == "int31" else COMPLEX_PART_DTYPES.get(dtype, dtype)
 
 
@@ -56,7 +58,7 @@ def read_scalars(tensor_block: TextBlock, field: str, dtype: str) -> Array:
 
 
 def _check_field_suits_dtype(tensor_block: TextBlock, field: str, dtype: str, scalar: DType) -> None:
-    if scalar.is_float_or_complex:  # a float type
+    if scalar.is_float_or_complex:
         bits_field = _STANDARD_FLOAT_BITS_FIELDS.get(scalar.name, "value_ui")
         if field not in ("value_h", "value_f", bits_field):
             raise tensor_block.error(f"{field} cannot hold {dtype}; use value_f or {bits_field}", field)
@@ -72,26 +74,26 @@ def _read_floats(span: LiteralSpan) -> Array:
     try:
         numbers = list(map(float, span.literals()))
     except ValueError:
-        # protobuf's parser is much slower. It also knows spellings such as `1.0f`, and it locates a mistake.
+        # protobuf's parser is much slower. It also knows spellings such as `1.0f`, and its errors name their line.
         numbers = list(span.values("value_f", parse_float))
     return np.array(numbers, np.float32)
 
 
 def _read_bits(span: LiteralSpan, field: str, byte_count: int) -> Array:
-    """Return the values as unsigned integers of this size. A file may spell the same bits as signed or unsigned."""
+    """Return the values as unsigned integers of this size. A file may write the same bits as a negative number."""
     bit_count = 8 * byte_count
     modulus = 2**bit_count
     allowed = range(-modulus // 2, modulus)
     numbers = _parse_integers_quickly(span.literals(), field)
     if not numbers or min(numbers) not in allowed or max(numbers) not in allowed:
-        # This way is much slower. It knows every spelling, and it locates a mistake.
+        # These parsers are much slower. But they know every way to write a number, and their errors name their line.
         parse = _parse_hex if field == "value_h" else parse_integer
         numbers = list(span.values(field, partial(_parse_in_range, parse, allowed, bit_count)))
     return np.array([number % modulus for number in numbers], f"u{byte_count}")
 
 
 def _parse_integers_quickly(literals: list[bytes], field: str) -> list[int] | None:
-    """Parse the literals with Python's `int`. Return None if any has a spelling that `int` would not read rightly."""
+    """Parse the literals with Python's `int`. Return None if `int` would refuse or misread any of them."""
     try:
         if field == "value_h":
             return [int(literal.strip(b'"\r\n '), 16) for literal in literals]
@@ -132,20 +134,24 @@ def split_int31(values: Array) -> tuple[Array, Array]:
 
 
 def value_lines(elements: Array, dtype: str, prefer_decimals: bool) -> Iterator[str]:
-    """Yield the lines that list a flat array, many lines to a string. Decimals are used only if they lose no bit."""
+    """Yield the text that lists the elements of a flat array. Each string that is yielded has many lines.
+
+    With `prefer_decimals`, floats are written as decimal numbers, but only if that loses no bit.
+    """
     if dtype == "int31":
         scalars = np.concatenate(split_int31(elements))
     else:
         scalars = elements.view(numpy_dtype(scalar_type(dtype)))
-    template, numbers = _choose_field(scalars, dtype, prefer_decimals)
+    template, numbers = _line_template_and_numbers(scalars, dtype, prefer_decimals)
     for start in range(0, numbers.size, _LINES_PER_CHUNK):
         chunk = numbers[start : start + _LINES_PER_CHUNK]
         if chunk.dtype.kind == "f":
-            chunk = chunk.astype(str)  # NumPy writes the shortest decimal for a float32, and Python for a float64
+            # NumPy writes only the digits that a float32 needs. Python would write those of a float64.
+            chunk = chunk.astype(str)
         yield "\n".join(map(template.format, chunk.tolist()))
 
 
-def _choose_field(scalars: Array, dtype: str, prefer_decimals: bool) -> tuple[str, Array]:
+def _line_template_and_numbers(scalars: Array, dtype: str, prefer_decimals: bool) -> tuple[str, Array]:
     """Return the `str.format` template of one line, and the numbers to put into it."""
     scalar = DTYPES[scalar_type(dtype)]
     if not scalar.is_float_or_complex:

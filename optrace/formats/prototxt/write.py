@@ -2,9 +2,10 @@
 
 A *note* tells the user of something in the case that the format cannot express. If the case was read from a prototxt,
 its *remarks* are the facts in that file which optrace did not act on. They are written back. *Criteria* map each error
-metric to its threshold. *The runner* is mlu-ops' own test program.
+metric to its threshold. *Params* are the op's arguments that are not tensors. A *value file* has the raw bytes of one
+tensor.
 
-The *official* parser is that of mlu-ops. An `OfficialWriter` writes fields in a form that this parser accepts.
+The *official* parser is that of mlu-ops' test program. An `OfficialWriter` writes fields in a form that it accepts.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple
     `encoding` says whether values are written as numbers, as hex or in files. With "auto", their size decides.
     """
     try:
-        with case.errors_as_unreadable():  # An error in here is blamed on the case's file.
+        with case.errors_as_unreadable():  # This turns most errors into a `CaseError` that names the case's file.
             writer = _PrototxtWriter(case, encoding)
             body = list(writer.lines())
     except Unsupported as reason:
@@ -54,7 +55,10 @@ def write_prototxt(case: Case, root: Path, encoding: Encoding = "auto") -> tuple
 
 
 def _is_another_case(path: Path, text: bytes) -> bool:
-    """Return whether another case is at `path`. A whole or truncated copy of `text`, or a Git LFS pointer, is not."""
+    """Return whether `path` has a different case, which must not be overwritten with `text`.
+
+    A whole or truncated copy of `text` does not count as a different case, and neither does a Git LFS pointer.
+    """
     if not path.exists():
         return False
     old_text = path.read_bytes()
@@ -70,7 +74,7 @@ class _PrototxtWriter:
 
     def __init__(self, case: Case, encoding: Encoding) -> None:
         for name, tensor in case.record.all_tensors:
-            if tensor.rows is not None and tensor.has_values:
+            if tensor.rows is not None and tensor.has_values:  # `rows` is set if only some rows were recorded.
                 raise Unsupported(f"the case has only some rows of {name}, and a prototxt needs all of them")
         self._record = case.record
         self.notes: list[str] = []
@@ -82,8 +86,9 @@ class _PrototxtWriter:
         self._criteria_by_output = self._criteria_of_judged_outputs()
         all_criteria = list(self._criteria_by_output.values())
         if not all_criteria:
-            # The runner wants criteria even if no output is judged. Asking for those of a bool tensor adds no note.
-            all_criteria = [nearest_writable_criteria(case.record.criteria, Tensor("bool"), self._add_note)]
+            # mlu-ops needs criteria even if no output is compared. A bool tensor stands in for an output here, because
+            # a float tensor would add a note about default thresholds.
+            all_criteria = [nearest_writable_criteria(case.record.criteria, Tensor(dtype="bool"), self._add_note)]
         self._metrics = distinct_metrics(all_criteria)
         self._common_criteria = self._find_common_criteria(all_criteria)
 
@@ -94,7 +99,7 @@ class _PrototxtWriter:
     def _criteria_of_judged_outputs(self) -> dict[str, Criteria]:
         """Return the criteria of each output whose values are to be compared, by its name."""
         record = self._record
-        if record.random or record.uninitialised:  # No values are expected of such an op.
+        if record.random or record.uninitialised:  # The op's outputs differ from run to run, so none is compared.
             return {}
         criteria_by_output = {}
         for name, output in self._call.outputs.items():
@@ -114,22 +119,23 @@ class _PrototxtWriter:
 
     def lines(self) -> Iterator[str]:
         yield f"op_name: {quote(self._record.op)}"
-        yield from self._official_writer.field_lines(TOP_LEVEL, self._top_level_remarks())
+        yield from self._official_writer.accepted_field_lines(TOP_LEVEL, self._top_level_remarks())
         for name in self._call.inputs:
             yield from block_lines("input", self._input_body(name))
         for body in self._output_bodies():
             yield from block_lines("output", body)
         for block_name, params in self._params_by_block().items():
-            yield from self._official_writer.block_lines(block_name, params)
+            yield from self._official_writer.accepted_block_lines(block_name, params)
         yield from self._criteria_and_baseline_lines()
 
     def _top_level_remarks(self) -> dict[str, JsonNode]:
         remarks = _allowed_remarks(self._meta_fields | self._remarks.node, schema.TOP_LEVEL_REMARKS)
         if isinstance(remarks.get("op_type"), str):
-            remarks["op_type"] = remarks["op_type"].upper()  # the official parser knows its members only in capitals
+            remarks["op_type"] = remarks["op_type"].upper()  # The official parser accepts it only in capitals.
         return remarks
 
     def _input_body(self, name: str | None) -> list[str]:
+        """Return the body of an input. `name` is None for an optional input that was not given."""
         if not name:
             return ABSENT_TENSOR_BODY
         return self.tensor_writer.body(name, self._record.tensors[name], is_input=True)
@@ -150,7 +156,7 @@ class _PrototxtWriter:
         return body
 
     def _params_by_block(self) -> dict[str, dict[str, JsonNode]]:
-        """Return the params of each block. A param goes to the block that it came from, or else to the op's."""
+        """Return the params of each block. A param goes to the block that it came from, or else to `<op>_param`."""
         unplaced = dict(self._call.params)
         blocks: dict[str, dict[str, JsonNode]] = {}
         for block_name, param_names in self._remarks.blocks.items():
@@ -163,7 +169,10 @@ class _PrototxtWriter:
         return blocks
 
     def _read_meta_fields(self) -> dict[str, JsonNode]:
-        """Return `op_type` and `round_mode` from the case's free-form `meta`, and add a note for each other entry."""
+        """Return the entries of the case's free-form `meta` that a prototxt has fields for, and note the others.
+
+        Those fields are `op_type` and `round_mode`.
+        """
         fields: dict[str, JsonNode] = {}
         for key, value in self._record.meta.items():
             if key == "round_mode" and key not in self._call.params and _is_round_mode(value):
@@ -176,9 +185,9 @@ class _PrototxtWriter:
 
     def _criteria_and_baseline_lines(self) -> Iterator[str]:
         remarks = _allowed_remarks(self._remarks.test_param, schema.TEST_REMARKS)
-        remark_lines = self._official_writer.field_lines("test_param", remarks)
+        remark_lines = self._official_writer.accepted_field_lines("test_param", remarks)
         if self._common_criteria is None:
-            # Criteria in `test_param` would hide the outputs' own thresholds from the runner.
+            # If `test_param` had criteria, mlu-ops would ignore the outputs' own thresholds.
             yield f"device: {self._baseline_device()}"
             yield from (f"evaluation_criterion: {metric.upper()}" for metric in self._metrics)
             if remark_lines:
@@ -191,7 +200,10 @@ class _PrototxtWriter:
             yield from block_lines("test_param", body)
 
     def _baseline_device(self) -> str:
-        """Return the device that gives the expected values. The runner uses stored outputs for any but the CPU."""
+        """Return the baseline: the device that gives the expected values.
+
+        If it is the CPU, mlu-ops computes those values itself. For any other device, it uses the stored outputs.
+        """
         record = self._record
         has_stored_outputs = any(tensor.has_values for tensor in self._call.outputs.values())
         # A case may have stored outputs, and yet say that they are not the expected ones.
@@ -202,7 +214,7 @@ class _PrototxtWriter:
 
 
 def _allowed_remarks(remarks: dict[str, JsonNode], allowed_names: tuple[str, ...]) -> dict[str, JsonNode]:
-    """Return the remarks that have an allowed name. A JSON case may have any name among them."""
+    """Return the remarks that have an allowed name. Those of a hand-edited case could have any name."""
     return {name: remarks[name] for name in allowed_names if name in remarks}
 
 

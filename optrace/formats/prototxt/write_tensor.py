@@ -1,12 +1,12 @@
-"""Writing the lines inside the braces of one `input` or `output` block of a prototxt.
+"""Writing the *body* of one `input` or `output` block of a prototxt: the lines between the block's braces.
 
-A *note* tells the user of something in the tensor that the format cannot express. If the case was read from a prototxt,
-its *remarks* are the facts in that file which optrace did not act on. They are written back.
+A *prototxt* is a test case of Cambricon's mlu-ops library. A *note* tells the user of something in the tensor that this
+format cannot express. If the case was read from a prototxt, its *remarks* are the facts in that file which optrace did
+not act on. They are written back.
 
-A `Tensor` is only a description. Its `traits` are flags such as "host" or "conj", and its `distribution` says how to
-draw values that are not stored.
-Besides the `dtype` in memory, a block may give the `onchip_dtype` in which the kernel computes, and the `mlu_dtype` to
-which Cambricon's test tool converts the tensor for its MLU chips.
+A `Tensor` is only a description. Its `traits` are flags, such as "host" for a tensor that must stay in the CPU's
+memory. Its `distribution` says how to draw random values if no values are stored. A *value file* lies beside the
+prototxt, and has the raw bytes of one tensor.
 """
 
 import math
@@ -32,6 +32,7 @@ from optrace.store import values
 from optrace.store.case import Case
 from optrace.store.files import digest
 
+# The body that stands for an optional tensor which was not given.
 ABSENT_TENSOR_BODY = [
     f"id: {quote(schema.ABSENT_MARK)}",
     *block_lines("shape", ["dims: 0"]),
@@ -39,15 +40,15 @@ ABSENT_TENSOR_BODY = [
     "dtype: DTYPE_FLOAT",
 ]
 
-_FIRST_SEED = 233
-# A strided input also lists the gaps: the unused memory between its elements. It is made contiguous if the gaps are
-# larger than both of these limits.
+_FIRST_SEED = 233  # for the first tensor with random values. Each later tensor gets the next number.
+# The block of a strided input also lists the gaps: the unused memory between its elements. The input is made contiguous
+# if the gaps are larger than both of these limits.
 _MAX_GAP_BYTES = 64 << 20
 _MAX_GAP_FACTOR = 16  # times the bytes of the elements
 
 
 class TensorBlockWriter:
-    """Makes the bodies of one case's tensor blocks, and gathers in `value_files` the files that they refer to."""
+    """Makes the bodies of one case's tensor blocks. `value_files` collects the files that those bodies refer to."""
 
     def __init__(
         self, case: Case, remarks: Remarks, encoding: values.Encoding, add_note: Callable[[str], None]
@@ -68,10 +69,10 @@ class TensorBlockWriter:
         as_written = self._with_writable_strides(name, tensor, is_input)
         lines = [self._id_line(name), *self._description_lines(name, as_written)]
         if tensor.has_values and tensor.count:
-            # The format has no flags for lazy conjugation or negation, so those are applied to the values.
+            # PyTorch can flag a tensor as conjugated or negated. A prototxt cannot, so the values are changed instead.
             array = apply_conj_and_neg_flags(self._case.read_tensor(name, tensor), tensor)
             # A strided input lists all the memory that it spans. Any other tensor lists its elements, row by row.
-            packed = pack_elements(array, as_written, "span" if is_input and as_written.strides else "rows")
+            packed = pack_elements(array, as_written, order="span" if is_input and as_written.strides else "rows")
             lines += self._value_lines(name, packed.view(numpy_dtype(tensor.dtype)), tensor.dtype)
         distribution = tensor.distribution
         if distribution is None and is_input:
@@ -93,7 +94,7 @@ class TensorBlockWriter:
     def _with_writable_strides(self, name: str, tensor: Tensor, is_input: bool) -> Tensor:
         """Return the tensor as it is if its strides can be written, or else made contiguous."""
         # The "span" is all memory from the lowest element to the highest.
-        gap_bytes = count_stored_elements(tensor, "span") * tensor.itemsize - tensor.nbytes
+        gap_bytes = count_stored_elements(tensor, order="span") * tensor.itemsize - tensor.nbytes
         has_negative_stride = any(stride < 0 for stride in tensor.strides or ())
         # `stride_unit` is set only if the strides are not whole numbers of elements.
         if tensor.stride_unit or has_negative_stride:
@@ -134,18 +135,22 @@ class TensorBlockWriter:
         return lines
 
     def _dtype_lines(self, name: str, tensor: Tensor) -> list[str]:
-        """Return the dtype fields. A dtype from the remarks is written back if it still describes the tensor."""
+        """Return the lines of the dtype fields. A dtype in the remarks is written back if it still fits the tensor.
+
+        `dtype` is the dtype in memory, and `onchip_dtype` is the one in which the kernel computes. `mlu_dtype` is the
+        one to which Cambricon's test tool converts the tensor for its MLU chips.
+        """
         optrace_dtypes = {"dtype": tensor.dtype, "onchip_dtype": tensor.onchip_dtype}
-        # `onchip_dtype` is the dtype in which a kernel computes.
         schema_dtypes = {field: _schema_dtype(name, dtype) for field, dtype in optrace_dtypes.items() if dtype}
         for field, original in self._remarks.dtypes.get(name, {}).items():
+            # `RAW_DTYPES` maps each prototxt dtype that optrace lacks to the dtype as which optrace read it.
             is_unchanged = field in optrace_dtypes and schema.RAW_DTYPES.get(original) == optrace_dtypes[field]
             if is_unchanged or field == "mlu_dtype":
                 schema_dtypes[field] = schema.parse_dtype(original)
         return [f"{field}: DTYPE_{dtype}" for field, dtype in schema_dtypes.items()]
 
     def _must_stay_on_host(self, tensor: Tensor) -> bool:
-        """Return whether a tensor is marked as host memory, or was on the CPU in a call with inputs on a device."""
+        """Return whether a tensor has the trait "host", or was on the CPU in a call with inputs on a device."""
         if "host" in tensor.traits:
             return True
         return tensor.device == "cpu" and any(other.device != "cpu" for other in self._case.record.tensors.values())
@@ -158,17 +163,19 @@ class TensorBlockWriter:
         if self._encoding in ("numbers", "hex"):
             self._add_note(f"{name} is too large for text, and goes to a file")
         if dtype == "int31":
+            # An int31 is stored as two int16 halves. A value file has all the low halves first.
             highs, lows = split_int31(elements)
-            elements = np.concatenate([lows, highs])  # a file has the halves in the opposite order to a value field
+            elements = np.concatenate([lows, highs])
         data = elements.view(np.uint8)
         path = f"data/{digest(data)}.bin"
         self.value_files[path] = data.data
         return [f'path: "{path}"']
 
     def _distribution_for_missing_values(self, name: str, tensor: Tensor) -> Distribution | None:
-        """Return what replay would draw an input from, if the input has no values.
+        """Return the distribution from which optrace would draw an input that has no values.
 
-        An input whose values replay could only guess, such as indices, gets none. A range would make them look valid.
+        Return None if random values may well be invalid for the input, as with indices. A distribution in the file
+        would suggest that such values are valid.
         """
         if tensor.has_values or not tensor.count:
             return None
@@ -180,9 +187,12 @@ class TensorBlockWriter:
     def _nearest_writable_distribution(
         self, name: str, distribution: Distribution, tensor: Tensor
     ) -> MluOpsUniform | Gaussian:
-        """Return the most similar distribution that a `random_data` block can express."""
+        """Return the most similar distribution that a prototxt's `random_data` block can express.
+
+        `MluOpsUniform` is a uniform distribution that is drawn exactly as the test tool of mlu-ops draws it.
+        """
         seed = self._next_seed
-        self._next_seed += 1  # with one seed for all, two inputs of one shape would come out equal
+        self._next_seed += 1  # If all inputs had the same seed, two inputs of one shape would get equal values.
         is_float = DTYPES[tensor.dtype].is_float_or_complex
         match distribution:
             case MluOpsUniform():
@@ -193,7 +203,7 @@ class TensorBlockWriter:
             case Constant(value):
                 if not is_float and abs(float(value)) > 2**24:
                     self._add_note(f"the constant in {name} is rounded to float32")
-                return MluOpsUniform(value, value, seed)
+                return MluOpsUniform(low=value, high=value, seed=seed)
             case Uniform(step=step) if step:
                 self._add_note(f"{name} is drawn from its whole range, not in steps of {step}")
         if not tensor.has_values:
@@ -206,6 +216,7 @@ class TensorBlockWriter:
 
 
 def _schema_dtype(tensor_name: str, dtype: str) -> str:
+    """Return the name that a prototxt has for one of optrace's dtypes, such as `FLOAT` for float32."""
     if dtype not in schema.SCHEMA_DTYPE_NAMES:
         raise Unsupported(f"{tensor_name} is {dtype}, which the format does not have")
     return schema.SCHEMA_DTYPE_NAMES[dtype]

@@ -1,8 +1,9 @@
-"""The logs of a run: which calls were made, when, and from where.
+"""The logs of a recorded program: which calls were made, when, and from where.
 
-There are two formats on disk, and both are read into `LoggedCall`s:
+There are two formats on disk, and each call in either is read as a `LoggedCall`:
 
-- A call log lies in the `gen_case` folder, and names each call's case. `entries` defines its lines.
-- An event log is the file `GEN_CASE_LOG`, written in mode 3, which logs calls and saves no cases. So it describes
-  each call's tensors itself. `events` defines its lines.
+- A *call log* lies in the `gen_case` folder, where each call is also saved as a test case. It names each call's case.
+  The module `entries` defines its lines.
+- An *event log* is the file that the variable `GEN_CASE_LOG` names. It is written with `GEN_CASE=3`, which logs calls
+  and saves no cases. So it describes each call's tensors itself. The module `events` defines its lines.
 """

@@ -1,7 +1,8 @@
-"""Reading call logs: the files in a `gen_case` folder in which each process lists its calls.
+"""Reading call logs: the files in which each recorded process lists its calls.
 
-A log has a header, and then one line as each call begins and one as it ends. A run is a program with its child
-processes and ranks. A launch is one start of such a program by a launcher, such as torchrun.
+The logs lie in the `gen_case` folder, in which the calls are also saved as test cases. A log has a header, and then one
+line as each call begins and one as it ends. A *run* is one execution of a program, with all its processes. A *launch*
+is one start of a distributed job by a launcher, such as torchrun. Each process of that job has a number, its *rank*.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,19 +28,23 @@ decode_call_line = msgspec.json.Decoder(LogHeader | CallBegin | CallEnd).decode
 
 @dataclass
 class LogOverview:
-    """What reading a whole call log finds apart from the calls: its size, its damage, and the calls without cases."""
+    """Facts about a whole call log, which are collected while its calls are read."""
 
-    size: int  # of the lines after the header, in bytes
+    size: int  # how many bytes follow the header
     damage: LineDamage = field(default_factory=LineDamage)  # the lines that cannot be read
-    calls_without_cases: dict[str, MissingCalls] = field(default_factory=dict)  # by the reason
+    # Counts of the calls that are logged but whose cases were not kept, by the reason for that.
+    calls_without_cases: dict[str, MissingCalls] = field(default_factory=dict)
 
-    def add_bad_line(self, _text: bytes, number: int, time_before: int, is_last: bool) -> None:
-        self.damage.add(number, time_before, is_last)
+    def add_bad_line(self, _text: bytes, line_number: int, last_good_time: int, is_last: bool) -> None:
+        self.damage.add(line_number, last_good_time, is_last)
 
-    def add_call_without_case(self, end: CallEnd, time_before: int) -> None:
+    def add_call_without_case(self, end: CallEnd, latest_begin_time: int) -> None:
+        """Count a call whose case was not kept. `end.omitted` is the reason."""
         if end.omitted not in self.calls_without_cases:
             reason = f"logged without a case, {end.omitted}"
-            self.calls_without_cases[end.omitted] = MissingCalls(reason, 0, time_before, [], end.call)
+            self.calls_without_cases[end.omitted] = MissingCalls(
+                reason, calls=0, time=latest_begin_time, ops=[], first_call=end.call
+            )
         self.calls_without_cases[end.omitted].calls += 1
 
 
@@ -50,7 +55,8 @@ class CallLog:
     path: Path
     header: LogHeader
     launch: int = 1  # 2 if it belongs to the second launch that had the header's run name, and so on
-    _overviews: list[LogOverview] = field(default_factory=list, compare=False, repr=False)  # one for each whole pass
+    # An overview is appended each time that the log has been read to its end.
+    _overviews: list[LogOverview] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def run(self) -> str:
@@ -59,15 +65,16 @@ class CallLog:
 
     @cached_property
     def process(self) -> LoggedProcess:
-        return LoggedProcess(self.header.pid, self.header.rank, str(self.path.parent))
+        return LoggedProcess(self.header.pid, self.header.rank, folder=str(self.path.parent))
 
     def calls_in_begin_order(self) -> Iterator[LoggedCall]:
-        return starmap(partial(LoggedCall, self.process), pair_lines(self._read_keyed_lines))
+        begins_and_ends = pair_lines(self._read_keyed_lines)
+        return starmap(partial(LoggedCall, self.process), begins_and_ends)
 
     def calls_in_end_order(self) -> Iterator[LoggedCall]:
         """Yield the calls in the order in which they ended, and then those that never did."""
         process = self.process
-        running: dict[int, CallBegin] = {}
+        running: dict[int, CallBegin] = {}  # by `line.call`, the call's number in its process
         never_ended = []
         for line in chain.from_iterable(self._read_blocks()):
             if isinstance(line, CallBegin):
@@ -80,35 +87,39 @@ class CallLog:
             yield LoggedCall(process, begin)
 
     def overview(self) -> LogOverview:
-        """Return what the latest pass over the whole log found. The log is read if there has been none."""
+        """Return the overview from the last time that the whole log was read. Read the log if it never was."""
         if not self._overviews:
             for _ in self._read_blocks():
                 pass
         return self._overviews[-1]
 
     def _read_keyed_lines(self) -> Iterator[KeyedLine[Any]]:
-        # `pair_lines` matches each begin with its end by `line.call`, the call's number in its process.
+        """Return `(call number, is_begin, line)` for each line, from which `pair_lines` matches begins with ends."""
         keyed = ([(line.call, type(line) is CallBegin, line) for line in block] for block in self._read_blocks())
         return chain.from_iterable(keyed)
 
     def _read_blocks(self) -> Iterator[list[CallBegin | CallEnd]]:
-        """Yield the calls' lines, many at a time, since resuming a generator for each would slow long logs down."""
+        """Yield the lines after the header, in lists. Yielding each line by itself would be slow for a long log."""
         overview = LogOverview(self.path.stat().st_size - len(_read_first_line(self.path)))
-        begin_time = 0  # of the latest call
+        latest_begin_time = 0 
         scope = self.header.scope or RecordedScope()  # the steps, modules and ranks that the user chose to record
         for block in read_blocks(self.path, decode_call_line, overview.add_bad_line):
             lines = [line for line in block if type(line) is not LogHeader]
             for line in lines:
                 if type(line) is CallBegin:
-                    begin_time = line.time
+                    latest_begin_time = line.time
                 elif line.omitted:  # the reason why the call's case was not kept
-                    overview.add_call_without_case(line, begin_time)
+                    overview.add_call_without_case(line, latest_begin_time)
             yield _with_corrected_steps(lines, scope) if scope.recounts else lines
         self._overviews.append(overview)
 
 
 def _with_corrected_steps(lines: list[CallBegin | CallEnd], scope: RecordedScope) -> list[CallBegin | CallEnd]:
-    """Return the lines with their calls' true steps, and without the begins of calls in steps that were not chosen."""
+    """Return the lines with corrected step numbers. A step is one turn of the program's main loop.
+
+    `scope.recounts` lists periods whose calls were logged with wrong steps, and belong to step 0. If the user did not
+    choose to record step 0, the `CallBegin` lines of those calls are left out.
+    """
     for line in lines:
         if type(line) is CallBegin:
             line.correct_step(scope)
@@ -137,8 +148,8 @@ def open_call_logs(folder: Path, report: Callable[[CaseError], None] | None = No
 def _number_launches(logs: list[CallLog]) -> Iterator[CallLog]:
     """Yield the logs, which must be oldest first, each with the number of its launch.
 
-    The machines of a job share nothing that is new for each launch, so two launches may write the same run name. A
-    launch begins where a rank that has been seen before comes from another launcher.
+    Two launches may write the same run name, because the machines of a job share no id that is new for each launch. So
+    a log starts a new launch if an earlier log has the same run name and rank, but another `launcher_id`.
     """
     launches_by_run: dict[str, list[dict[int, str]]] = {}  # for each launch, the launcher of each rank
     for log in logs:
@@ -150,7 +161,7 @@ def _number_launches(logs: list[CallLog]) -> Iterator[CallLog]:
 
 
 def has_header(path: Path) -> bool:
-    """Return whether there is a call log at `path` whose first line is whole."""
+    """Return whether there is a call log at `path` whose first line is complete."""
     return path.is_file() and _read_first_line(path).endswith(b"\n")
 
 
@@ -163,7 +174,7 @@ def _read_first_line(path: Path) -> bytes:
 
 
 def _read_header(path: Path) -> LogHeader | None:
-    """Return a log's first line, or None if the process died, or the disk filled, before that line was whole."""
+    """Return a log's first line, or None if the process died, or the disk filled, before that line was complete."""
     line = _read_first_line(path)
     if not line.endswith(b"\n"):
         return None
@@ -171,6 +182,7 @@ def _read_header(path: Path) -> LogHeader | None:
         header = decode_call_line(line)
     except DECODING_ERRORS as error:
         raise CaseError(f"{path}:1: not a call log: {error}") from error
+    # Call logs have only ever had one version of their format, so the oldest version is also the current one.
     if not isinstance(header, LogHeader) or header.format != OLDEST_FORMAT:
         raise CaseError(f"{path}:1: not a call log of format version {OLDEST_FORMAT}")
     return header

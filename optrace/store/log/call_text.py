@@ -1,6 +1,7 @@
-"""The parts of a call's line of text that capture's mode 3 (log lines only) and `optrace log` share.
+"""Formatting the parts of the line of text that describes one call.
 
-A step is one turn of the program's main loop, and a rank is one of its processes.
+Such lines are printed by `optrace log`, and by a running program that logs its calls as text. A *step* is one turn of
+the program's main loop, and a *rank* is the number of one of its processes.
 """
 
 import time
@@ -14,7 +15,10 @@ _NANOSECONDS_PER_SECOND = 10**9
 
 
 def plain_arguments(record: Record) -> dict[str, JsonNode]:
-    """Return, by name, the arguments of a case that contain no tensor, with the defaults that the call left out."""
+    """Return the arguments of a recorded call that contain no tensor, by name and in their JSON form.
+
+    They include `record.params`, which has the default values of the arguments that the caller left out.
+    """
     arguments = [*record.named_arguments, *record.params.items()]
     return {name: node for name, node in arguments if not find_tagged(node, "tensor")}
 
@@ -29,7 +33,7 @@ def _shorten(text: str) -> str:
 
 
 def format_moment(time_ns: int, rank: int, step: int) -> str:
-    """Return the start of a call's line, such as "14:03:27.512084  rank 0  step 12". The time is the local one."""
+    """Return the start of a call's line, such as "14:03:27.512084  rank 0  step 12". It has the local time."""
     seconds, nanoseconds = divmod(time_ns, _NANOSECONDS_PER_SECOND)
     return f"{_format_time_of_day(seconds)}.{nanoseconds // 1000:06}  rank {rank}  step {step}"
 
@@ -43,5 +47,5 @@ def _format_time_of_day(seconds: int) -> str:
 
 
 def without_package_folder(site: str) -> str:
-    """Return a call's `file:line` from its package's name on, if the file belongs to an installed package."""
+    """Return `site`, which is a `file:line`, without the part up to `site-packages/` or `dist-packages/`."""
     return site.rpartition("-packages/")[2] if "/site-packages/" in site or "/dist-packages/" in site else site

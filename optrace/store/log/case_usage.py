@@ -1,6 +1,7 @@
-"""Counting how often, and from where, the logged runs called each case.
+"""Counting how often, and from where, each test case was called when it was recorded.
 
-A run is a program with its child processes and ranks. Each process lists its calls in a call log.
+A case is a saved call, and equal calls share one case. A *run* is one execution of a program, with all its processes.
+Each process lists its calls in a call log. A `ScopeFilter` has the user's choice of steps, modules and ranks.
 """
 
 from collections import Counter
@@ -20,14 +21,14 @@ from optrace.store.log.runs import run_names
 class CaseUsage:
     """What the call logs of some runs say about each case. The tables are keyed by the cases' ids."""
 
-    runs: list[str] = field(default_factory=list)  # their names, oldest first
-    calls: Counter[str] = field(default_factory=Counter)
-    first_call: dict[str, CallBegin] = field(default_factory=dict)
-    unfinished_call: dict[str, LoggedCall] = field(default_factory=dict)
-    gaps: list[Gap] = field(default_factory=list)  # the calls that the logs lack, or have without a case
+    runs: list[str] = field(default_factory=list)  # the names of the runs, oldest first
+    calls: Counter[str] = field(default_factory=Counter)  # how often each case was called
+    first_call: dict[str, CallBegin] = field(default_factory=dict)  # the line that was logged before its first call
+    unfinished_call: dict[str, LoggedCall] = field(default_factory=dict)  # a call of the case that never ended
+    gaps: list[Gap] = field(default_factory=list)  # groups of calls that were not logged, or whose cases were not kept
 
     def status(self, case: Case) -> str:
-        """Return the case's status, or `unfinished` if any call of it never ended.
+        """Return how the case's call ended: "ok", "raised", or "unfinished" if any call of it never ended.
 
         A call that repeats earlier inputs gets no file of its own, so only the log shows that it never ended.
         """
@@ -35,9 +36,9 @@ class CaseUsage:
 
 
 def chosen_calls(logs: list[CallLog], scope_filter: ScopeFilter | None = None) -> Iterator[LoggedCall]:
-    """Yield the calls of one log after another. With a filter, yield only those in its steps, modules and ranks."""
+    """Yield the calls of one log after another. With a filter, yield only the calls that it chooses."""
     for log in logs:
-        if scope_filter is None or not scope_filter.scope:
+        if scope_filter is None or not scope_filter.scope:  # An empty scope chooses every call.
             yield from log.calls_in_end_order()
             continue
         for call in log.calls_in_end_order():
@@ -46,7 +47,7 @@ def chosen_calls(logs: list[CallLog], scope_filter: ScopeFilter | None = None) -
 
 
 def count_usage(logs: list[CallLog], scope_filter: ScopeFilter | None = None) -> CaseUsage:
-    """Read all the calls in these logs, and return what those that the filter chooses say about each case."""
+    """Read these logs, and return the usage of each case. With a filter, count only the calls that it chooses."""
     usage = CaseUsage(run_names(logs))
     for call in chosen_calls(logs, scope_filter):
         case_id = call.case_id

@@ -1,7 +1,10 @@
-"""Reading an event log: the JSON lines in the file `GEN_CASE_LOG`. Mode 3 writes them, and saves no cases.
+"""Reading an event log: the file of JSON lines that the variable `GEN_CASE_LOG` names.
 
-The other modes write call logs. Each event is turned into the line that a call log would have, so that both formats
-give the same `LoggedCall`. One file may have several runs, each a program with its child processes and ranks.
+A program writes it in mode 3 (`GEN_CASE=3`), which logs calls and saves no test cases. The other modes write another
+format, the call log. Each event is converted to the `CallBegin` or `CallEnd` line that a call log would have, so that
+both formats give the same `LoggedCall`.
+
+One file may have several *runs*. A run is one execution of a program, with all its processes.
 """
 
 from collections import defaultdict
@@ -40,7 +43,7 @@ def is_event_log(path: Path) -> bool:
 
 
 class EventLog:
-    """One run in an event log: the named one, or by default the latest."""
+    """One run in an event log: the run that is named `run`, or by default the latest run."""
 
     def __init__(self, path: Path, run: str | None = None) -> None:
         self._path = path
@@ -58,17 +61,18 @@ class EventLog:
         self.run = choose_run(self.runs, run)
         self.starts = [start for start in starts if start.run == self.run]
 
-    def _add_bad_line(self, text: bytes, number: int, time_before: int, is_last: bool) -> None:
-        """Count a damaged line as part of the run that started last before it."""
+    def _add_bad_line(self, text: bytes, number: int, last_good_time: int, is_last: bool) -> None:
+        """Count a line that cannot be decoded. It is taken to belong to the run of the latest start event."""
         if self._latest_start is not None and not _is_other_event(text):
-            self._damage_by_run[self._latest_start.run].add(number, time_before, is_last)
+            self._damage_by_run[self._latest_start.run].add(number, last_good_time, is_last)
 
     def scope(self) -> RecordedScope:
         """Return the steps, modules and ranks that the user chose to record."""
         return merge_scopes(start.scope for start in self.starts)
 
     def gaps(self) -> list[Gap]:
-        """Return the groups of calls that are missing from the run's log, earliest first."""
+        """Return the gaps, earliest first. A gap is a group of calls that are missing from the run's log."""
+        # It is not known which process wrote a damaged line, and 0 stands for that.
         gaps = list(gaps_from_damage(self._damage_by_run[self.run], self._path, rank=0, pid=0))
         for start in self.starts:
             gaps += [gap_from_count(missing, start.rank, start.pid) for missing in start.missing]
@@ -78,9 +82,12 @@ class EventLog:
         """Yield the run's calls in the order in which they began."""
         processes = {start.pid: LoggedProcess(start.pid, start.rank) for start in self.starts}
         scopes = {start.pid: start.scope or RecordedScope() for start in self.starts}
+        # `pair_lines` matches the event that begins each call with the event that ends it.
         for called, ended in pair_lines(self._read_call_events):
             call = to_logged_call(processes[called.pid], called, ended)
             scope = scopes[called.pid]
+            # `recounts` are periods whose calls were logged with wrong step numbers, and belong to step 0. If the user
+            # did not choose to record step 0, those calls were recorded by mistake.
             if scope.recounts:
                 call.begin.correct_step(scope)
                 if scope.was_recorded_by_mistake(called.time):
@@ -88,7 +95,7 @@ class EventLog:
             yield call
 
     def _read_call_events(self) -> Iterator[KeyedLine[Any]]:
-        """Yield the events of the run's calls, each keyed by its process and its call's number."""
+        """Yield `((pid, call number), is_begin, event)` for each event of the run's calls."""
         pids = {start.pid for start in self.starts}
         run_by_pid: dict[int, str] = {}  # A later run may use a process id again.
         for event in read_lines(self._path, decode_event, _ignore_bad_line):
@@ -99,11 +106,11 @@ class EventLog:
 
 
 def _ignore_bad_line(*_: object) -> None:
-    """Do nothing, since the first pass over the file has counted the line."""
+    """Do nothing, since `EventLog.__init__` has counted the line already."""
 
 
 def _is_other_event(text: bytes) -> bool:
-    """Return whether a line is a whole event that is not about a call, such as a warning or the summary."""
+    """Return whether a line is a valid event that is not about a call, such as a warning or the summary."""
     try:
         return _decode_any_event(text).event not in ("start", "call", "return", "raise")
     except DECODING_ERRORS:
@@ -126,7 +133,7 @@ def to_logged_call(
         time=called.time,
         thread=called.thread,
         op=called.op,
-        case="",
+        case="",  # An event log has no cases.
         at=_addresses(inputs),
         file=called.file,
         line=called.line,
@@ -138,8 +145,8 @@ def to_logged_call(
     if ended is not None:
         end = CallEnd(ended.call, ended.time, case=None, at=_addresses(outputs), raised=type(ended) is RaisedEvent)
         if isinstance(ended, ReturnedEvent):
-            end.stats = ended.stats
-    return LoggedCall(process, begin, end, summaries, bytes(called.arguments))
+            end.stats = ended.stats  # statistics of the outputs' values, if they were logged
+    return LoggedCall(process, begin, end, summaries=summaries, logged_arguments=bytes(called.arguments))
 
 
 def _addresses(tensors: tuple[EventTensor, ...]) -> list[int]:

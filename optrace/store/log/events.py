@@ -1,8 +1,8 @@
 """The lines of an event log, for both its writer and its reader.
 
-An event log is the file of JSON lines named by `GEN_CASE_LOG`. It is written in mode 3, which logs calls and saves no
-cases. Several runs may append to one file, and a run is a program with its child processes and ranks. All times are
-nanoseconds since the epoch.
+An event log is the file of JSON lines that the variable `GEN_CASE_LOG` names. It is written with `GEN_CASE=3`, which
+logs calls and saves no test cases. Several runs may append to one file. A *run* is one execution of a program, with all
+its processes. All times are nanoseconds since the epoch.
 
 Fields of type `Raw` hold JSON that is already encoded, so that the writer encodes only once what many calls share.
 """
@@ -20,10 +20,10 @@ class StartEvent(Struct, tag_field="event", tag="start", omit_defaults=True):
     """The line that says which run a process belongs to. It comes before the calls of that process."""
 
     pid: int
-    run: str
-    rank: int
+    run: str  # the run's name
+    rank: int  # the number of the process in a distributed job
     time: int
-    missing: list[MissingCalls] = []
+    missing: list[MissingCalls] = []  # counts of the calls that the process made and could not log
     scope: RecordedScope | None = None  # the steps, modules and ranks that the user chose to record
 
 
@@ -59,10 +59,10 @@ class ReturnedEvent(CallEvent, tag="return", omit_defaults=True):
     """The line that is written when a call has returned."""
 
     tensors: Raw  # the outputs, as a list of `EventTensor`
-    stats: Raw = NO_STATS  # with `--stats`, a few numbers that stand for their values
+    stats: Raw = NO_STATS  # statistics of the outputs' values, if the user asked for them with `--stats`
 
 
 class RaisedEvent(CallEvent, tag="raise"):
     """The line that is written when a call has raised."""
 
-    error: str
+    error: str  # the exception, as text

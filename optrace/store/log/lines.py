@@ -10,12 +10,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
-Decoded = TypeVar("Decoded")  # a line of either log format, once it is decoded
+Decoded = TypeVar("Decoded")  # a decoded line of a log. It has a `time`.
 
-# A key that is the same for both lines of a call, whether this line begins the call, and the line.
+# `(key, is_begin, line)`. The line that begins a call has the same key as the line that ends it.
 KeyedLine: TypeAlias = tuple[Hashable, bool, Decoded]
 
-# Takes the text of a line that cannot be decoded, its number, the `time` of the last good line, and whether it is last.
+# A function that is called for a bad line, which is one that cannot be decoded. It gets the line's text, the line's
+# number, the `time` of the last good line before it, and whether it is the last line of the file.
 BadLineHandler: TypeAlias = Callable[[bytes, int, int, bool], None]
 
 DECODING_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
@@ -28,33 +29,33 @@ _MAX_WAITING_CALLS = 10_000  # the most calls that are kept in memory while an e
 class LineDamage:
     """The lines of a log that could not be read."""
 
-    bad_lines: int = 0  # not counting the last line
-    first_bad_line: int = 0  # its number, from 1
-    is_end_torn: bool = False  # whether the last line cannot be read, as when a crash or a full disk cuts it short
-    time_before: int = 0  # of the last good line before the first that cannot be read
+    bad_lines: int = 0  # how many lines cannot be read, not counting the file's last line
+    first_bad_line: int = 0  # the number of the first such line, counted from 1
+    is_last_line_bad: bool = False  # A crash or a full disk may cut the file's last line short.
+    last_good_time: int = 0  # the time of the last good line before the first bad line
 
-    def add(self, line_number: int, time_before: int, is_last: bool) -> None:
+    def add(self, line_number: int, last_good_time: int, is_last: bool) -> None:
         if not self.bad_lines:
-            self.time_before = time_before
+            self.last_good_time = last_good_time
         if is_last:
-            self.is_end_torn = True
+            self.is_last_line_bad = True
         else:
             self.bad_lines += 1
             self.first_bad_line = self.first_bad_line or line_number
 
 
 def read_lines(path: Path, decode: Callable[[bytes], Decoded], on_bad_line: BadLineHandler) -> Iterator[Decoded]:
-    """Return each line of a file, decoded. Blank lines are skipped, and others that cannot be decoded are reported."""
+    """Return each line of a file, decoded. Blank lines are skipped, and bad lines are passed to `on_bad_line`."""
     return chain.from_iterable(read_blocks(path, decode, on_bad_line))
 
 
 def read_blocks(path: Path, decode: Callable[[bytes], Decoded], on_bad_line: BadLineHandler) -> Iterator[list[Decoded]]:
-    """Yield the lines of `read_lines` in lists, so that no Python code has to run for each line.
+    """Yield the decoded lines of a file in lists, so that no Python code has to run for each line.
 
     A bad line is reported after all the lines before it have been yielded, and before any later one is.
     """
     last_good_line: Any = None
-    line_number = 0  # of the latest line
+    line_number = 0  # the number of the latest line that was yielded or reported
     with open(path, "rb") as file:
         while texts := file.readlines(_BLOCK_BYTES):
             end_of_block = line_number + len(texts)
@@ -83,15 +84,15 @@ def _decode_block(texts: list[bytes], decode: Callable[[bytes], Decoded]) -> lis
 def pair_lines(read_log: Callable[[], Iterator[KeyedLine[Decoded]]]) -> Iterator[tuple[Decoded, Decoded | None]]:
     """Yield each call's begin and end, in the order of the begins. The end is None if the call never ended.
 
-    A second begin with the key of a running call is a new call, and the earlier one never ended.
+    If a begin has the same key as a call that has not ended, it starts a new call, and the earlier call never ended.
 
     A call that lasts long, or for ever, would keep all later calls waiting in memory. So when too many are waiting,
-    `read_log` is called a second time, to find the ends of all the long calls at once.
+    `read_log` is called again, to read the log from its start and find the ends of all the long calls at once.
     """
-    calls_begun = 0  # A call's serial number is this count just after its begin.
-    running: dict[Hashable, int] = {}  # serial numbers, by key
-    waiting: deque[tuple[int, Decoded]] = deque()  # serial numbers and begins
-    ends: dict[int, Decoded] = {}  # of the waiting calls, by serial number
+    calls_begun = 0  # The first call that begins has the serial number 1, the second has 2, and so on.
+    running: dict[Hashable, int] = {}  # the serial number of each call that has not ended, by its key
+    waiting: deque[tuple[int, Decoded]] = deque()  # the serial number and the begin of each call not yet yielded
+    ends: dict[int, Decoded] = {}  # the ends of the waiting calls, by serial number
 
     @cache
     def ends_of_long_calls() -> dict[int, Decoded]:

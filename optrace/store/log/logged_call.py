@@ -1,6 +1,7 @@
 """A call as the readers of both log formats return it.
 
-A call log names the case of each call. An event log has no cases, and describes each call's tensors itself.
+The first format is the *call log*. It names the case of each call: the file in which the call's arguments and results
+are saved. The second is the *event log*. It has no cases, so it describes each call's tensors itself.
 """
 
 import os
@@ -22,11 +23,12 @@ from optrace.store.log.tensor_summary import TensorSummary
 CallStatus: TypeAlias = Literal["ok", "raised", "unfinished"]
 TensorSummaries: TypeAlias = tuple[TensorSummary, ...]
 
-# `optrace watch` keeps its running call as an unfinished case whose id starts with this, outside the ops' folders.
+# The command `optrace watch` saves each call while it runs, so that a crash can be named. The id of such a case starts
+# with this prefix. Its file lies directly in the folder of cases, and not in an op's subfolder.
 RUNNING_CASE_PREFIX = "running-"
 
-# Stands for the inputs and outputs of a call if they are not known. Test for it with `is`, because it equals
-# the value for a call without tensors.
+# Stands for the inputs and outputs of a call if they are not known. Test for it with `is`, because `==` would also
+# match a call that is known to have no tensors.
 UNKNOWN_TENSORS: tuple[TensorSummaries, TensorSummaries] = ((), ())
 
 
@@ -38,7 +40,7 @@ class LoggedProcess(NamedTuple):
     folder: str | None = None  # the `gen_case` folder that has its cases
 
     def case_path(self, op: str, case_id: str | None) -> str | None:
-        """Return the path of a case that this process logged. It lies in the op's folder, whatever the id says."""
+        """Return the path of a case that this process logged. Any folder in the id is ignored, since it is untrusted."""
         return _case_path(self.folder, op, case_id) if case_id else None
 
 
@@ -58,7 +60,7 @@ class LoggedCall(msgspec.Struct, gc=False):
     end: CallEnd | None = None  # None if the call never ended
     # The inputs and the outputs, if the log describes them itself. Otherwise they are read from the call's case.
     summaries: tuple[TensorSummaries, TensorSummaries] | None = None
-    logged_arguments: bytes = b""  # what `arguments` returns, if the log has that itself
+    logged_arguments: bytes = b""  # the JSON of the arguments that hold no tensor, if the log has it
 
     @property
     def status(self) -> CallStatus:
@@ -68,7 +70,7 @@ class LoggedCall(msgspec.Struct, gc=False):
 
     @property
     def case_id(self) -> str | None:
-        """The id of the call's case, if it has one. A call that never ended has a case with the same inputs."""
+        """The id of the call's case, if it has one. If the call never ended, it is that of a case with equal inputs."""
         line = self.begin if self.end is None else self.end
         return line.case or None
 
@@ -77,11 +79,11 @@ class LoggedCall(msgspec.Struct, gc=False):
         return self.process.case_path(self.begin.op, self.case_id)
 
     def has_known_tensors(self) -> bool:
-        """Return whether `tensors` lists them all. It does not if the call's case is missing or cannot be read."""
+        """Return whether the call's tensors are known. They are not if its case is missing or cannot be read."""
         return self.summary().tensors is not UNKNOWN_TENSORS
 
     def tensors(self) -> list[tuple[TensorSummary, int]]:
-        """Return the inputs and then the outputs, each with the address of its first element (0 if it has none)."""
+        """Return the inputs and then the outputs, each with the address of its first element, or else 0."""
         inputs, outputs = self.summary().tensors
         output_addresses = () if self.end is None else self.end.at  # a line's `at` lists its tensors' addresses
         # A case may have been deleted or edited, so it may not have a tensor for each address.
@@ -93,11 +95,12 @@ class LoggedCall(msgspec.Struct, gc=False):
         return self.summary().arguments
 
     def summary(self) -> "CallSummary":
-        """Return what the call shares with others like it: its tensors without their addresses, and its arguments."""
+        """Return the descriptions of the call's tensors, without their addresses, and the call's other arguments."""
         if self.summaries is not None:
             return CallSummary(self.summaries, self.logged_arguments or b"{}")
-        if self.end is None:  # While a program runs, its unfinished cases take over each other's names.
-            return _summarise_case.__wrapped__(self.process, self.begin.op, self.begin.case)  # not cached
+        if self.end is None:
+            # `__wrapped__` skips the cache, because a running program reuses the ids of its unfinished cases.
+            return _summarise_case.__wrapped__(self.process, self.begin.op, self.begin.case)
         return _summarise_case(self.process, self.begin.op, self.end.case)
 
 
@@ -107,17 +110,17 @@ def read_logged_case(path: str | None) -> Case | None:
         return None
     file = Path(path)
     record = parse_record(read_text(file), file)
-    return None if record is None else Case(record, file, file.stem)
+    return None if record is None else Case(record, file, id=file.stem)
 
 
 @lru_cache(4096)
 def shorten_site(site: str) -> str:
-    """Return a call's `file:line` relative to the working directory, if the file lies below that."""
+    """Return a path, or a `file:line`, relative to the working directory if the file lies below that directory."""
     return site.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 class CallSummary(NamedTuple):
-    """What a log shows of a call, apart from its time, its place and its addresses."""
+    """What a log shows of a call, apart from when and where it was made and the addresses of its tensors."""
 
     tensors: tuple[TensorSummaries, TensorSummaries]  # the inputs and the outputs
     arguments: bytes  # a JSON object with the arguments that hold no tensor
@@ -129,12 +132,13 @@ def _summarise_case(process: LoggedProcess, op: str, case_id: str | None) -> Cal
     try:
         case = read_logged_case(process.case_path(op, case_id))
     except CaseError:
-        case = None  # The call is still worth listing, and `optrace ls` reports the damaged file.
+        case = None  # The call is still worth listing, and the command `optrace ls` reports the damaged file.
     if case is None:
         return CallSummary(UNKNOWN_TENSORS, b"{}")
     outcome = case.record.outcome
     tensors = (_summarise_tensors(case.record.tensors), _summarise_tensors(outcome.tensors if outcome else {}))
-    return _intern(CallSummary(tensors, encode_json(plain_arguments(case.record))))
+    arguments_without_tensors = plain_arguments(case.record)
+    return _intern(CallSummary(tensors, encode_json(arguments_without_tensors)))
 
 
 def _summarise_tensors(tensors: dict[str, Tensor]) -> TensorSummaries:
@@ -143,5 +147,5 @@ def _summarise_tensors(tensors: dict[str, Tensor]) -> TensorSummaries:
 
 @lru_cache(4096)
 def _intern(summary: CallSummary) -> CallSummary:
-    """Return an equal summary that was seen before, so that cases which differ only in their values share one."""
+    """Return an equal summary from the cache if there is one, so that equal summaries share their memory."""
     return summary

@@ -1,7 +1,7 @@
-"""Markers: empty files in a `gen_case` folder, which say by their names that a process began a call log.
+"""Markers: empty files whose names say that a process began a call log, which is the file that lists its calls.
 
-An empty file needs no disk block. So a marker shows that calls are missing even if the log could not be written at
-all, or was deleted later.
+A marker lies beside its log. An empty file needs no disk block, so it can be made even on a full disk. A marker
+therefore shows that calls are missing even if the log could not be written at all, or was deleted later.
 """
 
 import re
@@ -18,13 +18,15 @@ class LogMarker(NamedTuple):
     """What a marker's name says."""
 
     log_name: str  # ends with the process's id, and then `.jsonl`
-    run_tag: str  # a short hash of the run's name, which a program shares with its child processes and ranks
-    rank: int
-    missing_calls: int  # their total, as of the last time that the log's header could not be written
+    run_hash: str  # a short hash of the name of the run, which is one execution of a program with all its processes
+    rank: int  # the number of the process in a distributed job
+    # How many calls the log lacks. The log's header normally has this count, so it is updated here only when the header
+    # cannot be written.
+    missing_calls: int
 
     @property
     def name(self) -> str:
-        return f".{self.log_name}.run-{self.run_tag}.rank-{self.rank}.missing-{self.missing_calls}"
+        return f".{self.log_name}.run-{self.run_hash}.rank-{self.rank}.missing-{self.missing_calls}"
 
     @property
     def pid(self) -> int:
@@ -42,5 +44,5 @@ def hash_run_name(run: str) -> str:
 def find_markers(folder: Path) -> Iterator[LogMarker]:
     for path in folder.glob(".calls-*"):
         if match := _MARKER_NAME.fullmatch(path.name):
-            log_name, run_tag, rank, missing_calls = match.groups()
-            yield LogMarker(log_name, run_tag, int(rank), int(missing_calls))
+            log_name, run_hash, rank, missing_calls = match.groups()
+            yield LogMarker(log_name, run_hash, int(rank), int(missing_calls))

@@ -1,7 +1,8 @@
 """What a log says about its scope: the steps, modules and ranks that the user chose to record.
 
-A step is one turn of the program's main loop. The scope is part of the first line of a process's log, which is
-rewritten in place, so its size is bounded. All times are nanoseconds since the epoch.
+A *step* is one turn of the program's main loop, a *module* is a layer of its model, and a *rank* is one of its
+processes. The scope is part of the first line of a process's log. That line is rewritten in place, so the scope's size
+must be limited. All times are nanoseconds since the epoch.
 """
 
 from collections.abc import Iterable
@@ -12,16 +13,17 @@ from optrace.model.errors import UsageError
 from optrace.model.scope import format_options
 from optrace.model.scope.numbers import NumberChoice
 
-ROOM_FOR_SCOPE = 768  # bytes of padding in the first line
+ROOM_FOR_SCOPE = 768  # how many bytes of the log's first line are kept free for the scope
 
-_LONGEST_CHOICE = 150  # bytes of JSON
+_MAX_CHOICE_BYTES = 150  # for each of `steps`, `modules` and `ranks`, as JSON
 _MOST_RECOUNTS = 4
 
 
 class StepRecount(msgspec.Struct, array_like=True):
     """A period whose calls all belong to step 0, though some were logged with later steps.
 
-    That happens when the program first calls `optrace.step()`, after its steps were counted in another way.
+    optrace counts steps by itself until the program first calls `optrace.step()`. The count then starts again, and all
+    calls before that moment belong to step 0.
     """
 
     start: int
@@ -33,8 +35,8 @@ class StepRecount(msgspec.Struct, array_like=True):
 class RecordedScope(msgspec.Struct, omit_defaults=True):
     """The choices with which one process recorded. They are all empty if it recorded every step, module and rank.
 
-    Each is the text of an option, such as "150-152,900" for `--steps`. Several `capture` blocks may have added to it,
-    and a long one is cut short.
+    Each is the text of an option, such as "150-152,900" for `--steps`. If the process recorded several times with
+    different choices, the text lists them all. A long text is cut short.
     """
 
     steps: str = ""
@@ -46,19 +48,19 @@ class RecordedScope(msgspec.Struct, omit_defaults=True):
         return bool(self.steps or self.modules or self.ranks or self.recounts)
 
     def add_choices(self, steps: str, modules: str, ranks: str) -> None:
-        self.steps = _join(self.steps, steps, ",")
-        self.modules = _join(self.modules, modules, ";")
-        self.ranks = _join(self.ranks, ranks, ",")
+        self.steps = _merge_lists(self.steps, steps, ",")
+        self.modules = _merge_lists(self.modules, modules, ";")
+        self.ranks = _merge_lists(self.ranks, ranks, ",")
 
     def has_chosen_rank(self, rank: int) -> bool:
         """Return whether the user chose this rank. If the choice cannot be read, the rank counts as chosen."""
         try:
-            return rank in NumberChoice(self.ranks, "rank")
+            return rank in NumberChoice(self.ranks, "rank")  # This parses a text such as "0,4-7".
         except UsageError:
             return True
 
     def describe(self) -> str:
-        """Return the choices as options, such as "--steps 3 --ranks 0". The text is empty if there are none."""
+        """Return the choices as command-line options, such as "--steps 3 --ranks 0". It may be empty."""
         options = format_options(self.steps, self.modules, self.ranks)
         if any(recount.is_partial for recount in self.recounts):
             return f"{options} (and perhaps a part of step 0)"
@@ -87,10 +89,13 @@ def merge_scopes(scopes: Iterable[RecordedScope | None]) -> RecordedScope:
     return merged
 
 
-def _join(first: str, second: str, separator: str) -> str:
-    """Return a list with each entry of two lists once. It is cut short if it would take too much room in JSON."""
+def _merge_lists(first: str, second: str, separator: str) -> str:
+    """Merge two lists that are written as text, without repeats: "1,2" and "2,3" give "1,2,3".
+
+    The result is cut short if it would take too much room in JSON.
+    """
     entries = dict.fromkeys([*first.split(separator), *second.split(separator)])
-    text = separator.join(filter(None, entries))[: _LONGEST_CHOICE + 1].encode(errors="replace").decode()
-    while len(msgspec.json.encode(text)) > _LONGEST_CHOICE:
+    text = separator.join(filter(None, entries))[: _MAX_CHOICE_BYTES + 1].encode(errors="replace").decode()
+    while len(msgspec.json.encode(text)) > _MAX_CHOICE_BYTES:
         text = text[:-4] + "..."
     return text

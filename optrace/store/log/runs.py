@@ -1,7 +1,8 @@
 """Finding the call logs and the calls that a user's path and run name refer to.
 
-A run is a program with its child processes and ranks, and each process lists its calls in a call log. Many runs may
-share a folder. A marker is an empty file which shows that a process began a log, even if that log is missing.
+A *run* is one execution of a program, with all its processes. Each process lists its calls in a *call log*. The logs
+lie in a folder called `gen_case`, which many runs may share. Each call is also saved there as a test case, in a
+subfolder for its op.
 """
 
 import heapq
@@ -35,13 +36,12 @@ def read_calls(logs: list[CallLog], path: Path) -> Iterator[LoggedCall]:
 
 
 def find_logs(path: Path) -> list[CallLog]:
-    """Return the logs of all the runs that `path` belongs to, oldest first. If `path` is a log, return only that."""
+    """Return the logs of all the runs that `path` belongs to, oldest first. If `path` is a log, return only it."""
     if not path.exists():
         raise CaseError(f"{path}: no such file or folder")
     logs = open_call_logs(find_log_folder(path))
     if not logs:
-        # Each gap describes a process that could not write its log.
-        causes = "".join(f"; {gap}" for gap in find_unwritten_logs(find_log_folder(path)))
+        causes = "".join(f"; {cause}" for cause in find_unwritten_logs(find_log_folder(path)))
         raise CaseError(f"{path}: there is no call log here{causes}")
     named_logs = [log for log in logs if log.path.absolute() == path.absolute()]
     return named_logs or logs
@@ -55,13 +55,17 @@ def find_log_folder(path: Path) -> Path:
     levels_up = 2 if path.is_file() else 1
     parents = Path(os.path.abspath(path)).parents[:levels_up]
     for folder in (path / "gen_case", path, *parents):
+        # A marker is an empty file which shows that a process began a log here, even if the log itself is missing.
         if any(folder.glob(CALL_LOG_PATTERN)) or any(find_markers(folder)):
             return folder
     return path
 
 
 def case_path_prefix(path: Path) -> str:
-    """Return the text that the paths of the cases under `path` begin with. It is empty if `path` means all cases."""
+    """Return the prefix that the absolute path of a case must have, for the case to lie under `path`.
+
+    The prefix is empty if `path` stands for all cases: if it is a log, the `gen_case` folder, or that folder's parent.
+    """
     if path.suffix == ".jsonl" or find_log_folder(path) in (path, path / "gen_case"):
         return ""
     absolute = os.path.abspath(path)

@@ -16,8 +16,9 @@ class TensorSummary(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=
     device: str
     # The range of bytes that the elements lie in, counted from the first element.
     relative_byte_range: tuple[int, int] = msgspec.field(name="extent")
-    strides: tuple[int, ...] | None = None  # None if they are row-major
+    strides: tuple[int, ...] | None = None  # in elements; None if the tensor is contiguous in row-major order
 
     @classmethod
     def of(cls, name: str, tensor: Descriptor) -> Self:
+        """Return the summary of a tensor's full description."""
         return cls(name, tensor.dtype, tensor.shape, tensor.device, tensor.relative_byte_range, tensor.strides)

@@ -1,10 +1,13 @@
-"""Writing one process's call log, within the disk limit.
+"""Writing one process's call log, within the limit on disk space.
 
-A call log has a header, and then one line as each call begins and one as it ends. When the log may not grow, or
-cannot, it keeps its start and its latest calls, and its header counts those in between.
+A call log has a header, and then one line as each call begins and one as it ends. When the log can grow no more, it
+keeps its first calls and its latest calls, and its header counts those in between as missing.
 
-The window is the part of the file after the header, which is padded with spaces and then filled with lines. The marker
-is an empty file beside the log, whose name counts the missing calls if the header cannot be written.
+The *window* is the part of the file after the header. It is padded with spaces, and then filled with lines. The
+*marker* is an empty file beside the log, whose name counts the missing calls if the header cannot be written.
+
+Each write is first paid for from a `DiskAccount`. Ordinary growth has the priority `HISTORY`. What is needed to show in
+which call a process crashed has the priority `CRASH_RECORD`, which may use reserved space.
 """
 
 import os
@@ -32,12 +35,12 @@ from optrace.store.writers.log_window import LogWindow
 from optrace.store.writers.missing_counts import ROOM_FOR_COUNTS, MissingCounts
 from optrace.store.writers.reopening_file import ReopeningFile
 
-_LARGEST_GROWTH = 64 << 10  # bytes that are added to the file at once
+_LARGEST_GROWTH = 64 << 10  # the most bytes of padding that are added to the file at once
 _MAX_PENDING_LINES = 1000
 
 
 class CallLogWriter:
-    """This process's call log in a folder. Nothing is created on disk before the first line or missing call."""
+    """Writes this process's call log in a folder. Nothing is created on disk until there is something to write."""
 
     def __init__(self, folder: str, process: ProcessInfo, account: DiskAccount, warn: Callable[[str], None]) -> None:
         self._folder = folder
@@ -46,32 +49,43 @@ class CallLogWriter:
         self._warn = warn
         self._window = LogWindow(self._make_room)
         self.append = self._window.append  # writes a `CallBegin` or a `CallEnd` as a line
-        # `schedule.next_check` is the time at which `replace_if_lost` is next due. It is not called sooner after an
-        # idle spell, since a check slows the next write. If the folder is deleted meanwhile, a missing case shows that.
+        # `schedule.next_check` is the time at which the owner of this writer should next call `replace_if_lost`.
+        # Setting it to 0 asks for that call as soon as possible.
         self.schedule = CheckSchedule()
-        self.scope = RecordedScope()  # the steps, modules and ranks that the user chose; see `write_scope`
+        self.scope = RecordedScope()  # the steps, modules and ranks that the user chose to record
         self._begin_new_log()
 
     def _begin_new_log(self) -> None:
         host = os.uname().nodename
         run, rank = self._process
-        self._header = LogHeader(OLDEST_FORMAT, run, rank, host, os.getpid(), time.time_ns(), ["YOUR_COMMAND"])
+        self._header = LogHeader(
+            format=OLDEST_FORMAT,  # Call logs have only ever had one version of their format.
+            run=run,  # the name of this execution of the program, which all its processes share
+            rank=rank,
+            host=host,
+            pid=os.getpid(),
+            time=time.time_ns(),
+            command=["YOUR_COMMAND"],  # The real command line may hold secrets.
+        )
         self._header.scope = self.scope or None
         # These say which launcher, such as torchrun, started this process, and how many ranks its job has.
         self._header.launcher_id, self._header.world_size = launch_of(run)
         label = f"{time.strftime('%Y%m%dT%H%M%S')}-{safe_name(host)}-{unique_name()}-{os.getpid()}"
         self._name = CALL_LOG_PATTERN.replace("*", label)
-        self._marker: LogMarker | None = None  # until it is on disk
-        self._header_bytes = 0  # 0 until the log is on disk
-        self._paid_bytes = 0
-        self._growth = BLOCK_BYTES
+        self._marker: LogMarker | None = None  # None until the marker is on disk
+        self._header_bytes = 0  # the length of the padded header, or 0 until the log is on disk
+        self._paid_bytes = 0  # the file size that has been paid for
+        self._growth = BLOCK_BYTES  # how many bytes to add the next time that the file grows
         self._missing = MissingCounts()
-        self._is_header_stale = False
+        self._is_header_stale = False  # whether the header in the file still has to be rewritten
         self._pending_lines: list[CallEnd] = []  # lines that could not be written yet
-        self._window.place(ReopeningFile(f"{self._folder}/{self._name}"), 0, 0)
+        self._window.place(ReopeningFile(f"{self._folder}/{self._name}"), start=0, end=0)
 
     def replace_if_lost(self) -> bool:
-        """Begin a new log if this one was deleted or cut short. Return whether all cases were deleted with it."""
+        """Begin a new log if this one was deleted or cut short.
+
+        Return True if the recorded test cases in the folder were deleted together with the log.
+        """
         with self._window.lock:
             self.schedule.note_check(time.time_ns())
             if not self._is_lost():
@@ -80,7 +94,7 @@ class CallLogWriter:
                 return False
             is_folder_empty = not _has_op_folders(self._folder)
             if is_folder_empty and self._marker is not None:
-                with suppress(OSError):  # The user has started afresh, so the earlier calls are not missing.
+                with suppress(OSError):  # The user deleted everything on purpose, so no calls count as missing.
                     os.unlink(self._marker.path(self._folder))
             self._begin_new_log()
             return is_folder_empty
@@ -98,14 +112,14 @@ class CallLogWriter:
         """Count a call that was not recorded. If the count cannot be written now, it is written when it can be."""
         with self._window.lock:
             self._missing.add_call(reason, op)
-            self._write_counts()
+            self._rewrite_header()
 
     def write_scope(self) -> None:
-        """Put `scope`, which has changed, into the header."""
+        """Write `self.scope` into the header. Call this after changing `self.scope`."""
         with self._window.lock:
             self._header.scope = self.scope
             if self._header_bytes:
-                self._write_counts()
+                self._rewrite_header()
 
     def append_when_possible(self, line: CallEnd) -> None:
         """Write a line, now or else when the log can be written again."""
@@ -122,7 +136,7 @@ class CallLogWriter:
                 self._retry_failed_writes()
                 if self._header_bytes:
                     self._header.size = window.position - self._header_bytes
-                    self._write_counts()
+                    self._rewrite_header()
                     window.resize_file(window.position + 1)
         with window.lock:
             self._growth = BLOCK_BYTES
@@ -131,8 +145,9 @@ class CallLogWriter:
     def _retry_failed_writes(self) -> None:
         """Try again to write what could not be written."""
         if self._is_header_stale:
-            self._write_counts()
-        pending_lines = self._pending_lines  # A new log, which `append` may begin, has another list.
+            self._rewrite_header()
+        # `append` may begin a new log, which replaces `self._pending_lines`. So the loop keeps the old list.
+        pending_lines = self._pending_lines
         with suppress(OSError):
             while pending_lines:
                 self.append(pending_lines[0])
@@ -140,8 +155,8 @@ class CallLogWriter:
         if pending_lines:
             self.schedule.next_check = 0
 
-    def _write_counts(self) -> None:
-        """Write the header, which counts the missing calls. If that fails, put their total into the marker's name."""
+    def _rewrite_header(self) -> None:
+        """Write the header with its counts of missing calls. If that fails, put their total into the marker's name."""
         self._is_header_stale = True
         self._header.missing = self._missing.entries
         try:
@@ -171,32 +186,30 @@ class CallLogWriter:
 
     def _create_marker(self) -> None:
         if self._marker is None:
-            marker = LogMarker(self._name, hash_run_name(self._process.run), self._process.rank, 0)
-            if not self._account.spend(
-                file_cost(marker.name, 0) + file_cost(self._name, 0), WritePriority.CRASH_RECORD
-            ):
+            marker = LogMarker(self._name, hash_run_name(self._process.run), self._process.rank, missing_calls=0)
+            cost_of_both_names = file_cost(marker.name, size=0) + file_cost(self._name, size=0)
+            if not self._account.spend(cost_of_both_names, WritePriority.CRASH_RECORD):
                 raise DiskLimitReached
             os.close(create_and_keep_open(marker.path(self._folder), b""))
             self._marker = marker
 
     def _create_file(self) -> None:
-        # The padding lets the header be rewritten in place with counts of missing calls.
+        # The padding lets the header be rewritten in place, with counts of missing calls and with a longer scope.
         text = encode_json(self._header) + b" " * (ROOM_FOR_COUNTS + ROOM_FOR_SCOPE)
         if not self._pay_for(len(text) + 1, WritePriority.CRASH_RECORD):
             raise DiskLimitReached
         path = self._window.file.path
         os.close(create_and_keep_open(path, text + b"\n"))
-        self._window.place(ReopeningFile(path), len(text), len(text))
+        self._window.place(ReopeningFile(path), start=len(text), end=len(text))
         self._header_bytes = len(text)
 
     def _make_room(self, size: int) -> None:
-        """Make room for a line: in a longer file, or else in the place of older calls."""
+        """Make `size` bytes free for a line, by growing the file or else by dropping older calls."""
         if self._is_cut_short():  # Growing the file would hide that, and leave a hole where its header was.
             self._begin_new_log()
         self.create()
         window = self._window
         try:
-            # Near the limit `HISTORY` is refused first, which leaves a reserve for `CRASH_RECORD`.
             self._grow(size, WritePriority.HISTORY)
             return
         except OSError as error:
@@ -213,24 +226,24 @@ class CallLogWriter:
         return self._header_bytes > 0 and self._window.file.size() <= self._window.end
 
     def _grow(self, size: int, priority: WritePriority) -> None:
-        """Make the file long enough for `size` more bytes, and longer if it grows quickly. Raises `OSError` if not."""
+        """Make the file long enough for `size` more bytes. Raises `OSError` if the limit or the disk refuses.
+
+        Ordinary growth adds more padding each time, so that a busy log has to grow less often.
+        """
         least_size = whole_blocks(self._window.position + size + 1)
-        sizes = (
-            [least_size + self._growth - BLOCK_BYTES, least_size]
-            if priority < WritePriority.CRASH_RECORD
-            else [least_size]
-        )
-        for file_size in sizes:
+        padded_size = least_size + self._growth - BLOCK_BYTES
+        sizes_to_try = [padded_size, least_size] if priority < WritePriority.CRASH_RECORD else [least_size]
+        for file_size in sizes_to_try:
             if self._pay_for(file_size, priority):
                 self._window.resize_file(file_size)
-                # The padding is a small part of the file, or else a tiny part of what the disk limit has left.
+                # The next padding may be 1/8 of the file, or 1/1024 of the space that is left, whichever is more.
                 affordable_padding = max(file_size // 8, self._account.budget.room(priority) // 1024)
                 self._growth = min(2 * self._growth, whole_blocks(affordable_padding), _LARGEST_GROWTH)
                 return
         raise DiskLimitReached
 
     def _pay_for(self, file_size: int, priority: WritePriority) -> bool:
-        """Charge for the blocks that a file of this size adds, and return whether they are within the limit."""
+        """Pay for growing the file to this size, and return whether that is within the limit."""
         added_bytes = whole_blocks(file_size) - self._paid_bytes
         if added_bytes > 0:
             if not self._account.spend(added_bytes, priority):
@@ -240,11 +253,12 @@ class CallLogWriter:
 
     def _count_dropped(self, dropped: MissingCalls) -> None:
         self._missing.add(dropped)
-        self._write_counts()
+        self._rewrite_header()
         self._warn(f"the call log keeps only its start and its latest calls: {dropped.reason}")
 
 
 def _has_op_folders(folder: str) -> bool:
+    """Return whether the folder has any subfolder. Each recorded op has one, for its test cases."""
     try:
         with os.scandir(folder) as entries:
             return any(entry.is_dir() for entry in entries)

@@ -1,7 +1,7 @@
-"""Counting the calls that a log lacks, in a text of bounded size.
+"""Counting the calls that a log lacks, in a form whose JSON text has a limited size.
 
-A process's first line in a log is padded with spaces, and is overwritten as the counts change. That takes no new disk
-block, so it works when the disk is full or the file may not grow.
+The counts go into a process's first line in its log. That line is padded with spaces, and is overwritten as the counts
+change. This takes no new disk block, so it works even when the disk is full or the file may not grow.
 """
 
 import time
@@ -9,13 +9,14 @@ import time
 from optrace.store.case_file import encode_json
 from optrace.store.log.entries import MissingCalls
 
-ROOM_FOR_COUNTS = 1024  # bytes of padding in the first line
+ROOM_FOR_COUNTS = 1024  # how many bytes of the first line are kept free for the counts
 
-_MAX_TEXT_BYTES = ROOM_FOR_COUNTS - 256  # The rest is for other fields, for numbers to grow, and for `_OTHER_REASONS`.
+# The last 256 bytes are left for other fields of the line, for counts that get more digits, and for `_OTHER_REASONS`.
+_MAX_TEXT_BYTES = ROOM_FOR_COUNTS - 256
 _LONGEST_REASON = 160  # characters
-_LONGEST_OP = 80
-_MAX_OPS = 6
-_OTHER_REASONS = "other reasons"
+_LONGEST_OP = 80  # characters
+_MAX_OPS = 6  # how many ops are named for each reason
+_OTHER_REASONS = "other reasons"  # stands for all the reasons that there is no room to name
 
 
 class MissingCounts:
@@ -34,8 +35,7 @@ class MissingCounts:
 
     def add_call(self, reason: str, op: str) -> None:
         """Count one call that has just been made, and was not recorded."""
-        # The fields are the reason, the number of calls, the time of the first one, and their ops.
-        self.add(MissingCalls(reason, 1, time.time_ns(), [op]))
+        self.add(MissingCalls(reason, calls=1, time=time.time_ns(), ops=[op]))
 
     def add(self, missing: MissingCalls) -> None:
         """Count these calls. Their reason and their ops are named as long as there is room."""
@@ -50,7 +50,7 @@ class MissingCounts:
     def _entry_for(self, reason: str, missing: MissingCalls) -> MissingCalls:
         if reason in self._by_reason:
             return self._by_reason[reason]
-        entry = MissingCalls(reason, 0, missing.time, [], missing.first_call)
+        entry = MissingCalls(reason, calls=0, time=missing.time, ops=[], first_call=missing.first_call)
         if not self._has_room_for(entry):
             entry.reason = _OTHER_REASONS
         return self._by_reason.setdefault(entry.reason, entry)
@@ -60,5 +60,5 @@ class MissingCounts:
 
 
 def _shorten(text: str, length: int) -> str:
-    """Return the start of a text, without the lone surrogates that JSON cannot have."""
+    """Return the first `length` characters of a text. Characters that UTF-8 cannot encode are replaced by `?`."""
     return text[:length].encode(errors="replace").decode()

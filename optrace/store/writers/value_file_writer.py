@@ -1,7 +1,8 @@
-"""Writing the value files of recorded cases.
+"""Writing the value files of recorded test cases.
 
-A value file has the raw bytes of one tensor. It is named after its hash, and is written once for a folder. Its size is
-charged to an account, which refuses a write that would pass the limit on disk space.
+A *value file* has the raw bytes of one tensor, and its name is `data/<XXH3 hash>.bin`. Each op has a folder with its
+cases and their value files. The size of each file is charged to a `DiskAccount`, which refuses a write that would pass
+the limit on disk space.
 """
 
 import os
@@ -16,25 +17,29 @@ from optrace.store.values import ValueFiles, name_value_file
 
 _PIECE_BYTES = 512 << 10  # A piece stays in the processor's cache while it is copied, hashed and written.
 
-# The files that are known to match their hash: each one's name, inode, size and time of change.
+# The files that are known to match their hash. Each key is a file's name, inode, size and time of change.
 _intact_files: BoundedCache[tuple[str, int, int, int], None] = BoundedCache(32768)
 
 
 class ValueFileWriter:
-    """Writes the value files of one `gen_case` folder. An op's folder links to the files that another op has."""
+    """Writes the value files of all ops in one recording. A file that another op has already is hard-linked."""
 
     def __init__(self, account: DiskAccount) -> None:
         self._account = account
         self._last_paths: BoundedCache[str, str] = BoundedCache(8192)  # where each file was last seen, by its name
 
     def forget_paths(self) -> None:
+        """Free the memory that says where each file was last seen."""
         self._last_paths.clear()
 
     def store(self, op_folder: str, contents: ValueFiles, text_bytes: int) -> dict[str, str] | None:
-        """Write the files that are missing or damaged, if the limit has room for them and for `text_bytes` more.
+        """Write the files that are missing or damaged. `contents` has each file's bytes, by the file's name.
 
-        `contents` has each file's bytes by its name. Returns None, and writes nothing, if there is no room. Another
-        thread may have changed a tensor since its file was named, so the result maps each such name to the true hash.
+        Return None, and write nothing, if the disk limit has no room for the files and for `text_bytes`. That is the
+        size of the case's own text, which the caller will write.
+
+        Another thread may have changed a tensor since its file was named. Return the true hash of each file to which
+        that happened, by the name that it has in `contents`.
         """
         missing = {name: data for name, data in contents.items() if not self._reuse(op_folder, name, len(data))}
         unwritten_bytes = text_bytes + sum(file_cost(name, len(data)) for name, data in missing.items())
@@ -62,21 +67,24 @@ class ValueFileWriter:
         return True
 
     def _link(self, existing: str, path: str) -> bool:
-        """Try to make `path` a hard link. Some file systems have none, and ext4 allows only 65,000 to a file."""
+        """Try to make `path` a hard link to `existing`, and return whether that worked.
+
+        Some file systems have no hard links, and ext4 allows only 65,000 links to one file.
+        """
         directory, name = os.path.split(path)
         if not self._account.spend(file_cost(name, 0), WritePriority.VALUES):
             return False
         try:
             self._account.make_directory(directory)
             with suppress(FileNotFoundError):
-                os.unlink(path)  # a damaged file
+                os.unlink(path)  # A damaged file may be in the way.
             os.link(existing, path)
         except OSError:
             return False
         return True
 
     def _write(self, op_folder: str, data: memoryview) -> str:
-        """Write a file under the name that its content gives it, and return its hash."""
+        """Write a file that is named after the hash of its content, and return that hash."""
         self._account.make_directory(f"{op_folder}/data")
         temporary = f"{op_folder}/data/.{files.unique_name()}.tmp"
         xxh3 = _write_and_hash(temporary, data)
@@ -86,14 +94,17 @@ class ValueFileWriter:
             os.unlink(temporary)
             self._account.release(whole_blocks(len(data)))
         else:
-            _intact_files.put(_identify(name, os.stat(temporary)), None)
+            _intact_files.put(_file_identity(name, os.stat(temporary)), None)
             files.rename_or_delete(temporary, path)
         self._last_paths.put(name, path)
         return xxh3
 
 
 def _write_and_hash(path: str, data: memoryview) -> str:
-    """Write a new file, and return the hash of what it holds. Each piece is copied first, so that it cannot change."""
+    """Write a new file, and return the hash of its content.
+
+    Each piece of `data` is copied first, so that another thread cannot change it between hashing and writing.
+    """
     hasher = xxhash.xxh3_128()
     descriptor = files.create_empty_file(path, len(data))
     try:
@@ -109,15 +120,15 @@ def _write_and_hash(path: str, data: memoryview) -> str:
     return hasher.hexdigest()
 
 
-def _identify(name: str, status: os.stat_result) -> tuple[str, int, int, int]:
+def _file_identity(name: str, status: os.stat_result) -> tuple[str, int, int, int]:
     return name, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _is_intact(path: str, name: str, size: int) -> bool:
-    """Return whether a value file exists and matches its name. It is read only if it is new or has changed."""
+    """Return whether a value file exists and has the hash in its name. Only a new or changed file is read."""
     try:
         status = os.stat(path)
-        identity = _identify(name, status)
+        identity = _file_identity(name, status)
         if identity in _intact_files:
             return True
         if status.st_size != size or name_value_file(_hash_file(path)) != name:

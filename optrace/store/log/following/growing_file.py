@@ -1,7 +1,7 @@
 """Reading the new lines of a log that another process is writing.
 
-A log does not simply grow at its end. Its writer pads it with spaces, and later writes lines over those. Past the disk
-limit, the writer also moves the latest lines back over older ones.
+A log does not simply grow at its end. Its writer pads it with spaces, and later writes lines over those spaces. When
+the log may take no more disk space, the writer also *moves* its latest lines back, so that they replace older lines.
 """
 
 import os
@@ -15,18 +15,19 @@ from optrace.store.log.lines import DECODING_ERRORS
 Decoded = TypeVar("Decoded")
 
 _CHUNK_BYTES = 1 << 20
-_FARTHEST_MOVE = 2 << 20  # A writer reuses only the last megabyte of its file.
+# After lines have moved, reading goes back this far. That is enough, since a writer moves only its last megabyte.
+_REREAD_BYTES = 2 << 20
 
 
 class GrowingFile(Generic[Decoded]):
     """A log file, and the place up to which it has been read."""
 
     def __init__(self, path: Path, decode: Callable[[bytes], Decoded]) -> None:
-        self.times_moved = 0  # how often lines have moved. After that, some lines are read a second time.
+        self.times_moved = 0  # how often the writer was seen to move lines. After a move, some lines are read again.
         self._path = path
         self._decode = decode
         self._offset = 0
-        self._last_line = b""  # It ends at `_offset`, unless lines have moved.
+        self._last_line = b""  # the last line that was read. It ends at `_offset`, unless lines have moved.
 
     def read_new_lines(self) -> list[Decoded]:
         """Return some of the lines that have not been read yet, decoded. The list is empty only if there are none."""
@@ -37,8 +38,9 @@ class GrowingFile(Generic[Decoded]):
             return []
 
     def _read_from(self, descriptor: int) -> list[Decoded]:
-        if os.pread(descriptor, len(self._last_line), self._offset - len(self._last_line)) != self._last_line:
-            self._offset = max(0, min(self._offset, os.fstat(descriptor).st_size) - _FARTHEST_MOVE)
+        text_before_offset = os.pread(descriptor, len(self._last_line), self._offset - len(self._last_line))
+        if text_before_offset != self._last_line:  # The writer has moved lines.
+            self._offset = max(0, min(self._offset, os.fstat(descriptor).st_size) - _REREAD_BYTES)
             self._last_line = b""
             self.times_moved += 1
         size = _CHUNK_BYTES
@@ -49,9 +51,9 @@ class GrowingFile(Generic[Decoded]):
         return lines
 
     def _decode_lines(self, texts: list[bytes]) -> list[Decoded]:
-        """Decode the lines that start at `_offset`, and move that to the end of the last one that can be decoded.
+        """Return the decoded lines of `texts`, which are the file's lines from `_offset` on.
 
-        So a line that is only half written is read again the next time.
+        `_offset` advances to the end of the last line that can be decoded. So a half-written line is read again later.
         """
         lines = []
         position = self._offset
@@ -67,7 +69,8 @@ class GrowingFile(Generic[Decoded]):
 def _read_settled_lines(descriptor: int, offset: int, size: int) -> list[bytes]:
     """Return the lines in a part of a file, up to the first one that is being written.
 
-    A read that overlaps with writes may see one line missing and a later one whole, so the part is read twice.
+    A read during a write may miss one line and still see a later one. So the part is read twice, and only the lines
+    before the first difference count as settled.
     """
     first_lines = os.pread(descriptor, size, offset).split(b"\n")
     second_lines = os.pread(descriptor, size, offset).split(b"\n")

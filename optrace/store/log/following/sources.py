@@ -1,12 +1,18 @@
 """Turning the new lines of a running program's logs into calls.
 
-A run is a program with its child processes and ranks. In a `gen_case` folder each process has a call log, and in mode 3
-they share one event log. A source returns each call twice: without an `end` when it begins, and whole when it ends.
+A *run* is one execution of a program, with all its processes. Either each process writes a *call log* in the folder of
+recorded cases, or all processes share one file, an *event log*. A `CallSource` reads one or the other. It returns each
+call twice: without an `end` when the call begins, and with an `end` when the call ends.
+
+A log's *scope* has the steps, modules and ranks that the user chose to record. It also lists periods whose calls were
+logged with a wrong step. `correct_step` repairs such a call, and `was_recorded_by_mistake` says whether its true step
+is one that the user did not choose.
 """
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -22,32 +28,37 @@ from optrace.store.log.runs import case_path_prefix, find_logs, logs_of_run
 
 
 class CallSource(Protocol):
-    """The logs of one run."""
+    """A reader of the growing logs of one run."""
 
-    pids: set[int]  # of the processes that have logged calls so far
-    has_other_hosts: bool  # whether any of them is on another machine
+    pids: set[int]  # the ids of the processes that have logged calls so far
+    has_other_hosts: bool  # whether any of those processes is on another machine
 
-    def read_news(self) -> list[LoggedCall] | None:
+    def read_new_calls(self) -> list[LoggedCall] | None:
         """Return some of the calls that have begun or ended since the last time, or None if no log has a new line."""
 
 
 class _SeenBegins:
-    """Recognises the calls of one file that are read a second time, after the file's lines have moved.
+    """Recognises the calls of one file that are read a second time.
 
-    Past the disk limit, a writer moves its latest lines back over older ones.
+    When a log may take no more disk space, its writer moves the latest lines back over older ones. The reader then goes
+    back too, and sees some lines again.
     """
 
     def __init__(self) -> None:
         self._times_moved = 0
-        self._highest_by_pid: dict[int, int] = {}  # the number of each process's latest call
-        self._highest_before_move: dict[int, int] = {}
+        self._last_number_by_pid: dict[int, int] = {}  # A process numbers its calls from 1, in order.
+        self._last_number_before_move: dict[int, int] = {}
 
     def is_new(self, pid: int, number: int, times_moved: int) -> bool:
+        """Return whether the call with this number is seen for the first time.
+
+        `times_moved` is how often the file's lines have moved so far.
+        """
         if times_moved != self._times_moved:
             self._times_moved = times_moved
-            self._highest_before_move = dict(self._highest_by_pid)
-        self._highest_by_pid[pid] = max(number, self._highest_by_pid.get(pid, 0))
-        return number > self._highest_before_move.get(pid, 0)
+            self._last_number_before_move = dict(self._last_number_by_pid)
+        self._last_number_by_pid[pid] = max(number, self._last_number_by_pid.get(pid, 0))
+        return number > self._last_number_before_move.get(pid, 0)
 
 
 class _FollowedCallLog:
@@ -58,8 +69,8 @@ class _FollowedCallLog:
         self._seen = _SeenBegins()
         self._running: dict[int, CallBegin] = {}  # by the call's number
 
-    def read_news(self, log: CallLog) -> list[LoggedCall] | None:
-        """Return the calls of the new lines, or None if there are no new lines. `log` has the present header."""
+    def read_new_calls(self, log: CallLog) -> list[LoggedCall] | None:
+        """Return the calls of the new lines, or None if there are no new lines. `log` has the current header."""
         lines = self._file.read_new_lines()
         scope = log.header.scope or RecordedScope()
         calls = []
@@ -75,7 +86,7 @@ class _FollowedCallLog:
 
 
 class FolderSource:
-    """The `CallSource` for a run in a `gen_case` folder. `path` may also be an op's folder, or one log."""
+    """The `CallSource` for call logs. `path` is the folder of recorded cases, one op's subfolder, or one log."""
 
     def __init__(self, path: Path, run: str) -> None:
         self.pids: set[int] = set()
@@ -85,11 +96,12 @@ class FolderSource:
         self._case_prefix = case_path_prefix(path)  # how the paths of the cases under `path` begin
         self._followed: dict[Path, _FollowedCallLog] = {}
 
-    def read_news(self) -> list[LoggedCall] | None:
-        news = [calls for calls in self._read_each_log() if calls is not None]
-        if not news:
+    def read_new_calls(self) -> list[LoggedCall] | None:
+        calls_per_log = [calls for calls in self._read_each_log() if calls is not None]
+        if not calls_per_log:
             return None
-        calls = [call for calls in news for call in calls if (call.case_path or "").startswith(self._case_prefix)]
+        all_calls = chain.from_iterable(calls_per_log)
+        calls = [call for call in all_calls if (call.case_path or "").startswith(self._case_prefix)]
         return sorted(calls, key=lambda call: call.begin.time)
 
     def _read_each_log(self) -> Iterator[list[LoggedCall] | None]:
@@ -99,7 +111,7 @@ class FolderSource:
                     self._followed[log.path] = _FollowedCallLog(log.path)
                     self.pids.add(log.header.pid)
                     self.has_other_hosts |= log.header.host != os.uname().nodename
-                yield self._followed[log.path].read_news(log)
+                yield self._followed[log.path].read_new_calls(log)
 
 
 class EventSource:
@@ -114,7 +126,7 @@ class EventSource:
         self._starts: dict[int, StartEvent] = {}  # the line that each process of the run wrote before its calls
         self._running: dict[tuple[int, int], CalledEvent] = {}  # by the process's id and the call's number
 
-    def read_news(self) -> list[LoggedCall] | None:
+    def read_new_calls(self) -> list[LoggedCall] | None:
         events = self._file.read_new_lines()
         calls = []
         for event in events:
@@ -128,7 +140,7 @@ class EventSource:
         if start.run == self._run:
             self._starts[start.pid] = start
             self.pids.add(start.pid)
-        else:  # Another run has the same process id.
+        else:  # A process of another run may have reused the id of one of this run's processes.
             self._starts.pop(start.pid, None)
 
     def _read_call(self, event: CalledEvent | ReturnedEvent | RaisedEvent) -> LoggedCall | None:
