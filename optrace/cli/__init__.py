@@ -42,10 +42,12 @@ def main() -> None:
         print(f"optrace {__version__}")
         sys.exit(0)
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
-    # The command's own calls must not be recorded. Only `run` and `watch` keep the `GEN_CASE*` environment
-    # variables, which turn recording on.
+    # The `GEN_CASE*` environment variables turn recording on, and may still be set in the user's shell. This stops any
+    # recording in this process, and removes the variables. Only `run` and `watch` keep them, for the program they
+    # start.
     stop_without_summary(keep_variables=chosen in ("run", "watch"))
-    os.environ.pop(WATCH_VARIABLE, None)  # A watched program may have started this command, which is no part of it.
+    # A program under `optrace watch` may have started this command. The command's own calls must not be watched.
+    os.environ.pop(WATCH_VARIABLE, None)
     app = _build_app([chosen] if chosen in COMMANDS else COMMANDS)
     try:
         app(prog_name="optrace")
@@ -67,12 +69,12 @@ def _build_app(commands: Sequence[str]) -> "Typer":
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(_keep_subcommands)
+    app.callback()(_empty_callback)
     for name in commands:
         module = import_module(f"{__name__}.{name}")
         app.command(name, context_settings=getattr(module, "TYPER_SETTINGS", None))(module.command)
     return app
 
 
-def _keep_subcommands() -> None:
+def _empty_callback() -> None:
     """Do nothing. Without a callback, typer would treat a single loaded subcommand as the whole program."""

@@ -1,7 +1,8 @@
-"""`optrace bench`: timing a kernel on recorded cases.
+"""`optrace bench`: timing a kernel on recorded test cases.
 
-Each case is first judged, as `optrace replay` does, and then timed. Its *speed-up* is the reference's time divided by
-the kernel's. Its *total* is the kernel's time for all the calls of that case which the recorded program made.
+Each case is first judged, as `optrace replay` does, which gives its *verdict*. Then it is timed. Its *speed-up* is the
+time of the reference (the implementation given with `--ref`) divided by the kernel's time. Its *total* is the kernel's
+time multiplied by the number of times that the recorded program made this call.
 """
 
 from collections import Counter
@@ -50,7 +51,7 @@ def command(
         print_json(map(_json_row, timed_cases))
     else:
         print_bench_summary(timed_cases)
-        for note in selection.describe_taps():
+        for note in selection.describe_taps():  # A tap is a case that only records a value, so it cannot be timed.
             say(note)
     selection.exit(_report_exit_status(timed_cases))
 
@@ -71,8 +72,8 @@ def _time(
 def _report_exit_status(cases: list[TimedCase]) -> int:
     """Return the exit status, after printing any reason for a status of 2."""
     verdicts = [case.verdict for case in cases]
-    # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove. A verdict with
-    # no op is about an unreadable file, which has been reported already.
+    # `needs_user_action` means that the kernel could not be judged until the user fixes something. A verdict with no op
+    # is about an unreadable file, which has been reported already.
     complaints = list(dict.fromkeys(verdict.reason for verdict in verdicts if verdict.needs_user_action and verdict.op))
     complaints += [f"the reference ran on no case of {op}" for op in ops_that_the_reference_never_ran(verdicts)]
     if not total_seconds(cases):

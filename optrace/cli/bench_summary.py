@@ -1,7 +1,9 @@
-"""The text that `optrace bench` prints: tables of times by op and by case, and then notes and failures.
+"""The text that `optrace bench` prints: tables of times by op and by test case, and then notes and failures.
 
-A case's *speed-up* is the reference's time divided by the kernel's. Its *total* is the kernel's time for all the calls
-of that case which the recorded program made. The *spread* of its times is the distance between their quartiles.
+A case's *speed-up* is the time of the reference implementation divided by the kernel's time. Its *total* is the
+kernel's time multiplied by the number of times that the recorded program made this call. The *spread* of its times is
+the distance between their quartiles. Its *verdict* says whether the kernel's results were right. `say` prints to
+stdout.
 """
 
 from collections import Counter
@@ -24,7 +26,7 @@ def print_bench_summary(cases: list[TimedCase]) -> None:
 
 def _print_timings(cases: list[TimedCase]) -> None:
     """Print a table of the ops, a table of the cases that take the most time in total, and a line of totals."""
-    # `kernel_timing` has the kernel's times, if any.
+    # `kernel_timing` is None if the case was not timed.
     timed = slowest_first(case for case in cases if case.kernel_timing)
     if not timed:
         return
@@ -73,7 +75,7 @@ def _format_shapes(shapes: list[tuple[int, ...]]) -> str:
 
 
 def _print_notes(verdicts: list[Verdict]) -> None:
-    """Print the most common notes. Among them are the reasons why a case that passed has no speed-up."""
+    """Print the verdicts' most common notes, such as the reason why a case that passed has no speed-up."""
     notes = Counter(note for verdict in verdicts for note in verdict.notes)
     for note, case_count in notes.most_common(_ROWS_SHOWN):
         say(f"Note on {format_count(case_count, 'case')}: {note}")

@@ -1,8 +1,9 @@
-"""Telling the user which part of a run `diff` or `log --nan` did not look at, because of what the user selected.
+"""Telling the user which calls `optrace diff` or `optrace log --nan` did not look at, because of the user's options.
 
-A *run* is one execution of a recorded program, and a *selection* is those of its logged calls that the user's path and
-options choose. A *scope* is a choice of steps, modules and ranks. The user may give one scope when recording, and
-another later, to filter the recorded calls.
+A *run* is one execution of a recorded program. A *selection* is those of its logged calls that the user's path and
+options choose. A *scope* is a choice of steps (turns of the program's main loop), modules (layers of its model) and
+ranks (its processes). The user may give one scope when recording (`recorded_scope`), and another later, to filter the
+recorded calls (`scope_filter`).
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -29,11 +30,11 @@ def describe_left_out(selection: CallSelection) -> str:
 def describe_unmatched_ops(ops: str | None, *selections: CallSelection) -> Iterator[str]:
     """Yield a sentence for each entry of `--ops` that asks for an op which none of the runs called.
 
-    Then do the same for `--steps`, `--modules` and `--ranks`.
+    An entry is one name or pattern in the option's list. Then do the same for `--steps`, `--modules` and `--ranks`.
     """
     called_ops = {op for selection in selections for op in selection.called_ops}
-    for entry in OpMask(ops).entries:  # each name or pattern in `--ops`
-        if entry.sign != "-" and not any(map(entry.matches, called_ops)):  # "-" leaves an op out
+    for entry in OpMask(ops).entries:
+        if entry.sign != "-" and not any(map(entry.matches, called_ops)):  # An entry with "-" excludes ops.
             yield f"No call matches {entry.name!r}{did_you_mean(entry.name, called_ops)}"
     yield from _describe_unmatched_scope(selections)
 
@@ -42,12 +43,12 @@ def _describe_unmatched_scope(selections: tuple[CallSelection, ...]) -> Iterator
     """Return a sentence for each entry of `--steps`, `--modules` and `--ranks` that matches no call of any run."""
     scope_filter = ScopeFilter(selections[0].scope_filter.scope)
     for selection in selections:
-        scope_filter.add_seen(selection.scope_filter)  # the steps, modules and ranks that this run has
+        scope_filter.add_seen(selection.scope_filter)  # This adds the steps, modules and ranks that the run has.
     return scope_filter.describe_unmatched()
 
 
 def explain_no_calls(ops: str | None, *selections: CallSelection) -> str:
-    """Return the message for runs of which the user's options select no call."""
+    """Return the error message for the case that the user's options select no call in any run."""
     if scope := selections[0].scope_filter.scope:
         return "; ".join(_describe_unmatched_scope(selections)) or f"no selected call lies within {scope}"
     return f"no call matches {ops!r}" if ops else "neither run has any calls here"
@@ -56,12 +57,13 @@ def explain_no_calls(ops: str | None, *selections: CallSelection) -> str:
 def keep_what_both_recorded(
     a: CallSelection, b: CallSelection, calls_a: list[RecordedCall], calls_b: list[RecordedCall]
 ) -> list[str]:
-    """Remove from two runs' lists of calls those in steps, modules or ranks that the other run did not record.
+    """Remove from `calls_a` and `calls_b` the calls in steps, modules or ranks that the other run did not record.
 
-    They would look like calls that only one run made. Return a sentence that says so, if any were removed.
+    Otherwise they would look like calls that only one run made. Return a list with one sentence that reports the
+    removal, or an empty list if nothing was removed.
     """
     count_before = len(calls_a) + len(calls_b)
-    for place_of in _places_that_may_differ(a.recorded_scope, b.recorded_scope):
+    for place_of in _place_getters(a.recorded_scope, b.recorded_scope):
         common_places = set(map(place_of, calls_a)) & set(map(place_of, calls_b))
         calls_a[:] = [call for call in calls_a if place_of(call) in common_places]
         calls_b[:] = [call for call in calls_b if place_of(call) in common_places]
@@ -76,11 +78,15 @@ def keep_what_both_recorded(
     ]
 
 
-def _places_that_may_differ(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[RecordedCall], Hashable]]:
-    """Yield a getter of a call's step, module or rank, for each of these that the runs may have chosen differently."""
+def _place_getters(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[RecordedCall], Hashable]]:
+    """Yield functions that each return one *place* of a call: its step, its module or its rank.
+
+    A function is yielded only if the two runs may have been recorded with different choices for that kind of place.
+    """
     if a.steps != b.steps or SIGNAL in a.steps:  # With `--steps signal`, the time of a signal chooses the steps.
         yield lambda call: call.step
     if a.modules != b.modules:
-        yield lambda call: forward_path(call.context.module)  # the same path in the forward and the backward pass
+        # `forward_path` removes the suffix that a module's path has in the backward pass.
+        yield lambda call: forward_path(call.context.module)
     if a.ranks != b.ranks:
         yield lambda call: call.context.rank

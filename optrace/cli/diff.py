@@ -1,13 +1,12 @@
-"""`optrace diff`: compare run B with the trusted run A, and name the call at which they begin to differ.
+"""`optrace diff`: comparing run B with the trusted run A, and naming the call at which they begin to differ.
 
-A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *finding*
-is the result of comparing one call in the two runs. A *doubt* is a reason why the runs cannot be said to agree.
+A *run* is one execution of a recorded program. A `CallSelection` has those calls of a run that the user's path and
+options select. *Gaps* are calls that are missing from a run's logs. A *doubt* is a sentence that says why the runs
+cannot be said to agree. *Criteria* are the user's limits on the error.
 
-A `CallSelection` has those calls of a run that the user's path and options select. Runs that do not make the same
-calls are compared by their tensors. A `CurvePoint` is a pair of tensors, one from each run, with their errors.
-
-A `RecordedCall` is one call as its run's log lists it. A `ChosenCalls` is a choice of steps, modules and ranks.
-`Criteria` are the user's limits on the error. `complain` prints to stderr, and `say` to stdout.
+If the runs make the same calls, they are compared call by call, and a *finding* is the result for one call. Otherwise
+their tensors are paired, and a `CurvePoint` is one such pair with its errors. `say` prints to stdout, and `complain`
+prints to stderr.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +23,7 @@ from optrace.cli.coverage_notes import (
     keep_what_both_recorded,
 )
 from optrace.cli.diff_summary import DiffSummary
-from optrace.cli.diff_table import TABLE_HEADER, describe_for_page, describe_point, print_points
+from optrace.cli.diff_table import TABLE_HEADER, point_json_row, point_page_row, print_points
 from optrace.cli.diff_tensors import TensorDiffSummary
 from optrace.cli.gap_notes import describe_gaps
 from optrace.cli.options import CriteriaText, Json, Modules, Ops, Ranks, Steps
@@ -64,7 +63,8 @@ class _SelectedRuns(NamedTuple):
     calls_a: list[RecordedCall]
     calls_b: list[RecordedCall]
     ops: str | None  # the text of `--ops`
-    # the chosen steps, modules and ranks, if the calls are not yet narrowed to them
+    # The steps, modules and ranks that the user chose. It is set only if `calls_a` and `calls_b` still have the calls
+    # outside that choice, so that the choice must be applied to A's tensors after they are paired.
     scope_of_a: ChosenCalls | None = None
 
 
@@ -104,13 +104,13 @@ def command(
             raise UsageError(f"{option} applies to pairs of tensors, so it cannot be used with --by calls")
         by = PairingUnit.TENSORS
     if html is not None:
-        check_can_overwrite_with_page(html)  # This raises if the page would replace a file that is no earlier page.
+        check_can_overwrite_with_page(html)  # This raises if the page would replace any file but an earlier page.
     thresholds = parse_criteria(criteria)
     scope = ChosenCalls.parse(steps, modules, ranks)
     name_a, name_b = _choose_runs(a, b, run or [])
     selection_a = select_run(a, name_a, ops, scope)
     selection_b = select_run(b or a, name_b, ops, scope)
-    if _is_one_run(selection_a, selection_b):
+    if _is_same_run(selection_a, selection_b):
         raise UsageError(f"A and B are both run {selection_a.run}; name another folder, or another run with --run")
     calls_a = list(selection_a.read())
     calls_b = list(selection_b.read())
@@ -121,11 +121,11 @@ def command(
     runs = _SelectedRuns(selection_a, selection_b, calls_a, calls_b, ops)
     output = _DiffOutput(json, table, html)
     if by is None:
-        by = PairingUnit.CALLS if _make_like_calls(runs) else PairingUnit.TENSORS
+        by = PairingUnit.CALLS if _have_similar_calls(runs) else PairingUnit.TENSORS
     if by is PairingUnit.CALLS:
         raise Exit(_diff_calls(runs, thresholds, output))
     if scope and not calls_b:
-        # B may be a rewrite of A, with neither its modules nor its steps, so the choice applies to A's tensors alone.
+        # B may be a rewrite of A that has other modules and steps. So the chosen ones are looked for only in A.
         whole_a = select_run(a, name_a, ops)
         whole_b = select_run(b or a, name_b, ops)
         runs = runs._replace(calls_a=list(whole_a.read()), calls_b=list(whole_b.read()), scope_of_a=scope)
@@ -135,10 +135,11 @@ def command(
 def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) -> int:
     """Compare the runs call by call, print the result, and return the exit status."""
     # This removes the calls in steps, modules and ranks that only one run recorded, and returns a doubt if it did.
-    one_sided = keep_what_both_recorded(runs.a, runs.b, runs.calls_a, runs.calls_b)
+    doubts_on_scope = keep_what_both_recorded(runs.a, runs.b, runs.calls_a, runs.calls_b)
     compared_calls: Iterable[ComparedCall] = compare_runs(runs.calls_a, runs.calls_b, criteria)
     gaps = _describe_gaps(runs)
-    summary = DiffSummary([*gaps, *one_sided, *_find_doubts(runs)], bool(gaps), describe_left_out(runs.b))
+    doubts = [*gaps, *doubts_on_scope, *_find_doubts(runs)]
+    summary = DiffSummary(doubts, has_gaps=bool(gaps), left_out=describe_left_out(runs.b))
     points = []
     if output.table or output.html:
         compared_calls = list(compared_calls)
@@ -151,43 +152,46 @@ def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) ->
             summary.add(compared)
     _show(runs, points, summary.lines, output)
     if output.json:
-        _complain(summary.doubts(), summary.conclusion(), summary.exit_status)
+        _print_notes_beside_json(summary.doubts(), summary.conclusion(), summary.exit_status)
     return summary.exit_status
 
 
 def _diff_tensors(
     runs: _SelectedRuns, named_pairs: list[str], ignore_extra: list[RunLetter], criteria: Criteria, output: _DiffOutput
 ) -> int:
-    """Compare the runs tensor by tensor, print the result, and return the exit status."""
+    """Compare the runs tensor by tensor, print the result, and return the exit status.
+
+    `named_pairs` has the text of each `--pair`. `ignore_extra` has the runs whose extra rows, such as padding, are
+    fine.
+    """
     common_a = list(runs.calls_a)
     common_b = list(runs.calls_b)
-    one_sided = keep_what_both_recorded(runs.a, runs.b, common_a, common_b)
+    doubts_on_scope = keep_what_both_recorded(runs.a, runs.b, common_a, common_b)
     if common_a and common_b:
         runs = runs._replace(calls_a=common_a, calls_b=common_b)
-    else:  # The runs name their modules differently, so what each has recorded cannot be told from the names.
-        one_sided = []
+    else:  # Nothing is left, which suggests that the runs name their modules differently. So all calls are kept.
+        doubts_on_scope = []
     comparison = compare_tensors(runs.calls_a, runs.calls_b, named_pairs, criteria)
     if runs.scope_of_a is not None:
         comparison = comparison.within(runs.scope_of_a)
-    doubts = [*_describe_gaps(runs), *one_sided, *_find_doubts(runs)]
-    summary = TensorDiffSummary(
-        comparison, doubts, describe_left_out(runs.b) or describe_left_out(runs.a), ignore_extra
-    )
+    doubts = [*_describe_gaps(runs), *doubts_on_scope, *_find_doubts(runs)]
+    left_out = describe_left_out(runs.b) or describe_left_out(runs.a)
+    summary = TensorDiffSummary(comparison, doubts, left_out, runs_with_ignored_rows=ignore_extra)
     if output.json and not output.table:
         print_json(summary.json_rows())
     _show(runs, comparison.points, summary.lines, output)
     if output.json:
-        _complain([*summary.totals(), *summary.doubts], summary.conclusion(), summary.exit_status)
+        _print_notes_beside_json([*summary.totals(), *summary.doubts], summary.conclusion(), summary.exit_status)
     return summary.exit_status
 
 
 def _show(
     runs: _SelectedRuns, points: list[CurvePoint], summarise: Callable[[], Iterable[str]], output: _DiffOutput
 ) -> None:
-    """Print the table and the summary's text, and write the page, as far as the user asked for these."""
+    """Print the table and the summary's text, and write the HTML page. Skip those that the user did not ask for."""
     titles = [f"A: {_describe_run(runs.a, len(runs.calls_a))}", f"B: {_describe_run(runs.b, len(runs.calls_b))}"]
     if output.json and output.table:
-        print_json(map(describe_point, points))
+        print_json(map(point_json_row, points))
     elif not output.json:
         say(*titles)
         if output.table and points:
@@ -195,10 +199,10 @@ def _show(
             print_points(points)
         say(*summarise())
     if output.html is not None:
-        write_curve(output.html, list(map(describe_for_page, points)), TABLE_HEADER, [*titles, *summarise()])
+        write_curve(output.html, list(map(point_page_row, points)), TABLE_HEADER, [*titles, *summarise()])
 
 
-def _complain(notes: list[str], conclusion: str, exit_status: int) -> None:
+def _print_notes_beside_json(notes: list[str], conclusion: str, exit_status: int) -> None:
     """Print to stderr what the JSON rows do not say."""
     for note in notes:
         complain(note)
@@ -206,28 +210,31 @@ def _complain(notes: list[str], conclusion: str, exit_status: int) -> None:
         complain(conclusion)
 
 
-def _make_like_calls(runs: _SelectedRuns) -> bool:
-    """Return whether the runs have equally many ranks, and call much the same ops."""
+def _have_similar_calls(runs: _SelectedRuns) -> bool:
+    """Return whether the runs have equally many ranks, and call mostly the same ops."""
     if _count_ranks(runs.a) != _count_ranks(runs.b) or runs.a.called_ops.isdisjoint(runs.b.called_ops):
         return False
     return can_pair_calls(runs.calls_a, runs.calls_b)
 
 
 def _count_ranks(selection: CallSelection) -> int:
-    """Return how many ranks the run had, whether they were recorded or not."""
+    """Return how many ranks (processes of a distributed job) the run had, whether they were recorded or not."""
     return len({0, *(log.header.rank for log in selection.logs), *selection.ranks_without_log()})
 
 
 def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[str | None, str | None]:
-    """Return the names of run A and of run B. None stands for the latest. One folder gives its last two by default."""
+    """Return the names of run A and of run B. None stands for the latest run in its folder.
+
+    `names` has the text of each `--run`. If A and B are the same folder, the default is that folder's last two runs.
+    """
     if len(names) > 2:
         raise UsageError("--run names a run of A, and then one of B: give it at most twice")
     runs_a = list_runs(a)
     runs_b = list_runs(b or a)
     name_a = names[0] if names else None
     name_b = names[1] if len(names) == 2 else None
-    is_one_folder = _is_one_run(select_run(a, None, None), select_run(b or a, None, None))
-    if is_one_folder and not name_b:
+    is_same_folder = _is_same_run(select_run(a, run=None, ops=None), select_run(b or a, run=None, ops=None))
+    if is_same_folder and not name_b:
         other_runs = [name for name in runs_a if name != name_a]
         if name_a and other_runs:
             name_b = other_runs[-1]
@@ -242,8 +249,9 @@ def _choose_runs(a: Path, b: Path | None, names: list[str]) -> tuple[str | None,
     return name_a, name_b
 
 
-def _is_one_run(a: CallSelection, b: CallSelection) -> bool:
-    # `first_process` identifies the process that began the run, even in a copy. `location` is where its logs are.
+def _is_same_run(a: CallSelection, b: CallSelection) -> bool:
+    # `first_process` identifies the process that began the run. A copy of the logs has the same one, but its
+    # `location` (the folder or file of the logs) differs.
     return a.first_process == b.first_process and a.location.samefile(b.location)
 
 

@@ -1,15 +1,12 @@
-"""The text and the exit status of `optrace diff`, which compares two recorded runs, A and B.
+"""The text and the exit status of `optrace diff`, when it compares two recorded runs, A and B, call by call.
 
-A *finding* is the result of comparing one call in the two runs. An *origin* is a call at which a new difference begins.
-An *unpaired* call is one that only one run made. A call *drifts* if its outputs differ too much, but rounding in its
-inputs could explain that. *Gaps* are calls that are missing from a run's logs.
+A *finding* is the result of comparing one call in the two runs. `_LABELS` and `_EXPLANATIONS` describe its kinds. An
+*origin* is a call at which a new difference begins, and its kind is in `NEW_DIFFERENCE_KINDS`. An *unpaired* call is
+one that only one run made. A call *drifts* if its outputs differ too much, but rounding in its inputs could explain
+that. *Gaps* are calls that are missing from a run's logs.
 
-A `ComparedCall` has a finding, and the call as each run made it: `a` and `b`. Its `call` is B's, or else A's. A call's
-`context` says which op was called, and on which rank.
-
-`NEW_DIFFERENCE_KINDS`, `UNPAIRED_KINDS` and `AGREEING_KINDS` are the kinds of finding for origins, for unpaired calls,
-and for calls that are equal or within rounding. A finding's `error_added_by_call` is the relative error of the outputs
-less that of the inputs.
+A `ComparedCall` has a finding, and the call as each run made it: `a` and `b`. Its `call` is `b`, or `a` if run B lacks
+the call. A call's `context` says which op was called, and on which rank (process of a distributed job).
 """
 
 import shlex
@@ -80,12 +77,12 @@ class DiffSummary:
         self._steepest_drift: ComparedCall | None = None  # the drifting call that raises the relative error most
 
     def add(self, compared: ComparedCall) -> None:
-        """Count a call's finding. If it corrects an earlier finding about that call, the earlier one is not counted."""
+        """Count a call's finding. If it corrects an earlier finding about that call, remove that from the counts."""
         kind = compared.finding.kind
         self._counts[kind] += 1
         if compared.finding.corrected_kind:  # the kind of the earlier finding
             self._counts -= Counter([compared.finding.corrected_kind])
-        if compared.finding.has_values:  # An allocation, for example, has none.
+        if compared.finding.has_values:  # Some calls, such as allocations, have no values to compare.
             self._has_compared_values = True
         self._first_by_kind.setdefault(kind, compared)
         if kind in NEW_DIFFERENCE_KINDS or kind in UNPAIRED_KINDS:
@@ -107,7 +104,7 @@ class DiffSummary:
     def exit_status(self) -> int:
         """1 if the runs differ. Otherwise 2 if something could not be compared, and 0 if the runs agree."""
         differences = self._counts.keys() - {*AGREEING_KINDS, "unknown"}
-        if self._has_gaps:  # Each call that one run failed to record is unpaired in the other.
+        if self._has_gaps:  # An unpaired call may then only be missing from the other run's log.
             differences -= set(UNPAIRED_KINDS)
         if differences:
             return 1
@@ -156,7 +153,8 @@ class DiffSummary:
     def _describe_call(self, headline: str, compared: ComparedCall) -> Iterator[str]:
         finding = compared.finding
         yield f"\n{headline} {compared.call}"
-        # Unseen inputs are those for which `--stats` logged no fingerprint, which is a summary of the values.
+        # A fingerprint is a summary of a tensor's values, which a run logs with `--stats`. An input that has none could
+        # not be compared.
         if finding.kind == "cause" and finding.inputs_without_fingerprint:
             yield "  Its outputs differ, and no earlier result explains that."
         else:

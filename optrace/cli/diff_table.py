@@ -1,8 +1,12 @@
-"""The table of `optrace diff`, with a row for each pair of tensors: as JSON, as text, and as a page with a curve.
+"""The table of `optrace diff`, with a row for each pair of tensors: as JSON, as text, and for an HTML page.
 
-A *point* is a pair of tensors, one from run A and one from run B, with their errors and a status. Its *growth* is its
-error over that of the tensors it was computed from. The pair's *layout* is what is done to the tensors before they are
-compared, such as a reshape. *Fingerprints* are the few numbers that `--stats` logs in place of values.
+`diff` compares two recorded runs of a program, A and B. A *point* is a pair of tensors, one from each run, with their
+errors and a status. The HTML page draws the points as a curve. A point's `incoming_error` is the largest error among
+the tensors that it was computed from, and its *growth* is its own error divided by that. Its `reported_tensor` is A's
+tensor, named after the call in which a new error would have arisen.
+
+A pair's *layout* is what is done to the tensors before they are compared, such as a reshape. *Fingerprints* are a few
+numbers that a run can log in place of a tensor's values. They give only an estimate of the error.
 """
 
 import math
@@ -16,8 +20,11 @@ from optrace.report.curve import CurveRow
 TABLE_HEADER = ("module", "step", "error", "cosine", "max diff", "growth", "status", "B", "paired by")
 
 
-def describe_point(point: CurvePoint) -> dict[str, Any]:
-    """Return a pair's `--json` row. It has the keys of a call's row too. An infinite error becomes null in JSON."""
+def point_json_row(point: CurvePoint) -> dict[str, Any]:
+    """Return a point's row for `--json`. An infinite error becomes null in JSON.
+
+    Some values appear under two keys, so that the row also has the keys that `diff` prints when it compares calls.
+    """
     pair = point.pair
     errors = point.errors
     return {
@@ -37,17 +44,18 @@ def describe_point(point: CurvePoint) -> dict[str, Any]:
         "layout": pair.describe_layout(),
         "input_error": point.incoming_error,
         "output_error": errors.relative_error,
-        "a": describe_tensor(point.reported_tensor),
-        "b": describe_tensor(pair.b),
+        "a": tensor_json(point.reported_tensor),
+        "b": tensor_json(pair.b),
     }
 
 
-def describe_tensor(tensor: RunTensor) -> dict[str, Any]:
-    """Return the `a` or `b` of a row: the call, with the name, dtype and shape of its tensor."""
+def tensor_json(tensor: RunTensor) -> dict[str, Any]:
+    """Return the value of a row's key `a` or `b`: the tensor's call, with the tensor's name, dtype and shape."""
     return tensor.call.json_row() | {"tensor": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
 
 
 def describe_errors(point: CurvePoint) -> str:
+    """Return a phrase that gives the errors, or says why they are infinite. It is empty if the tensors are equal."""
     errors = point.errors
     if errors.why_infinite or not errors.relative_error:
         return errors.why_infinite
@@ -57,17 +65,18 @@ def describe_errors(point: CurvePoint) -> str:
 
 
 def describe_pairing(point: CurvePoint) -> str:
-    """Return how the tensors were paired, such as `values, reshaped`."""
+    """Return how the tensors were matched, and their layout. `values, reshaped` means by their similar values."""
     method = "--pair" if point.pair.paired_by == "option" else point.pair.paired_by
     layout = point.pair.describe_layout()
     return f"{method}, {layout}" if layout else method
 
 
 def name_with_rank(tensor: RunTensor) -> str:
+    """Return the tensor's name, with the number of its process in a distributed job unless that is 0."""
     return f"{tensor.name} on rank {tensor.rank}" if tensor.rank else tensor.name
 
 
-def format_cells(point: CurvePoint) -> tuple[object, ...]:
+def _format_cells(point: CurvePoint) -> tuple[object, ...]:
     """Return a pair's cells in the table. A `~` marks an estimate from fingerprints."""
     errors = point.errors
     error = f"{errors.relative_error:.1e}" if errors.relative_error else "0"
@@ -85,9 +94,9 @@ def format_cells(point: CurvePoint) -> tuple[object, ...]:
 
 
 def print_points(points: list[CurvePoint]) -> None:
-    print_table(TABLE_HEADER, map(format_cells, points))
+    print_table(TABLE_HEADER, map(_format_cells, points))
 
 
-def describe_for_page(point: CurvePoint) -> CurveRow:
-    cells = tuple(map(str, format_cells(point)))
+def point_page_row(point: CurvePoint) -> CurveRow:
+    cells = tuple(map(str, _format_cells(point)))
     return CurveRow(point.errors.relative_error, point.growth, point.status, point.pair.a.call.step, cells)

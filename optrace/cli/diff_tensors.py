@@ -1,8 +1,12 @@
-"""The text, the rows and the exit status of `optrace diff`, when it pairs two runs' tensors in place of their calls.
+"""The text, the JSON rows and the exit status of `optrace diff`, when it pairs two runs' tensors and not their calls.
 
-Run A is trusted, and run B is examined. A *point* is a pair of tensors, one from each run, with its errors and its
-status. Its *growth* is its error over that of the tensors it was computed from. A *doubt* is a reason why the runs
-cannot be said to agree. A *fingerprint* is the few numbers that `--stats` logs in place of a tensor's values.
+A *run* is one recorded execution of a program. Run A is trusted, and run B is examined. A *point* is a pair of tensors,
+one from each run, with its errors and its status. Its *growth* is its error divided by the largest error among the
+tensors that it was computed from. Its `reported_tensor` is A's tensor, named after the call in which a new error would
+have arisen.
+
+A *doubt* is a sentence that says why the runs cannot be said to agree. A *tap* is a value that the program recorded
+with `optrace.tap`. A *fingerprint* is a few numbers that `--stats` logs in place of a tensor's values.
 """
 
 import shlex
@@ -10,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from optrace.cli.diff_table import describe_errors, describe_pairing, describe_point, name_with_rank
+from optrace.cli.diff_table import describe_errors, describe_pairing, name_with_rank, point_json_row
 from optrace.cli.diff_uncompared import UncomparedTensors
 from optrace.cli.output import format_count
 from optrace.diagnose.diff.findings import AGREEING_KINDS
@@ -21,9 +25,9 @@ from optrace.diagnose.pairing.tensor_runs import TensorRun
 from optrace.diagnose.pairing.weights import list_changed_attributes
 
 _MAX_LISTED_EMPTY_TAPS = 10
-_NOTABLE_GROWTH = 2
+_NOTABLE_GROWTH = 2  # The pair with the largest growth is reported only if its growth is more than this.
 
-_LABELS = {
+_LABEL_BY_STATUS = {
     "same": "identical",
     "close": "within rounding",
     "cause": "causing a difference",
@@ -33,14 +37,22 @@ _LABELS = {
     "inherited": "inheriting a difference",
     "unknown": "unknown",
 }
-_EXPLANATIONS = {
+_EXPLANATION_BY_STATUS = {
     "random": "It draws random numbers: seed both runs alike.",
     "cause": "The error that came in does not explain its error.",
     "inputs": "The runs were given other inputs.",
     "inherited": "It inherits a difference from outside the selected calls.",
     "drift": "Rounding or quantisation has grown too large here, and could explain all that differs.",
 }
-_METHODS = {"option": "by --pair", "name": "by name", "call": "by call", "values": "by values", "place": "by place"}
+# Tensors are paired by the user's option, by equal names, by being from the same call, by similar values, or by lying
+# at similar places in the two runs.
+_LABEL_BY_PAIRING_METHOD = {
+    "option": "by --pair",
+    "name": "by name",
+    "call": "by call",
+    "values": "by values",
+    "place": "by place",
+}
 
 
 class TensorDiffSummary:
@@ -49,7 +61,10 @@ class TensorDiffSummary:
     def __init__(
         self, comparison: TensorComparison, doubts: list[str], left_out: str, runs_with_ignored_rows: Collection[str]
     ) -> None:
-        """`left_out` is what the user did not select of run B, such as "6 calls", or else empty."""
+        """`left_out` is a phrase for what the user did not select, such as "6 calls". It may be empty.
+
+        `runs_with_ignored_rows` has "A" or "B" if rows that only this run has, such as padding, are to be ignored.
+        """
         self._comparison = comparison
         self._points = comparison.points
         self._differing = [point for point in self._points if point.status not in (*AGREEING_KINDS, "unknown")]
@@ -77,8 +92,8 @@ class TensorDiffSummary:
         return f"{conclusion}."
 
     def json_rows(self) -> Iterator[dict[str, Any]]:
-        """Yield a row for each pair that does not agree, and for each tap or last result that lacks a partner."""
-        yield from (describe_point(point) for point in self._points if point.status not in AGREEING_KINDS)
+        """Yield a row for each pair that does not agree, and for each tensor that causes a doubt by being unpaired."""
+        yield from (point_json_row(point) for point in self._points if point.status not in AGREEING_KINDS)
         yield from self._uncompared.json_rows()
 
     def lines(self) -> Iterator[str]:
@@ -93,10 +108,12 @@ class TensorDiffSummary:
     def totals(self) -> Iterator[str]:
         """Yield sentences that say how many tensors were paired, in which way, and with what result."""
         if self._points:
-            methods = Counter(_METHODS[point.pair.paired_by] for point in self._points)
-            statuses = Counter(_LABELS.get(point.status, point.status) for point in self._points)
-            yield f"{format_count(len(self._points), 'pair')} of tensors ({_list(methods)}): {_list(statuses)}."
+            methods = Counter(_LABEL_BY_PAIRING_METHOD[point.pair.paired_by] for point in self._points)
+            statuses = Counter(_LABEL_BY_STATUS.get(point.status, point.status) for point in self._points)
+            pair_count = format_count(len(self._points), "pair")
+            yield f"{pair_count} of tensors ({_format_counts(methods)}): {_format_counts(statuses)}."
         yield from self._uncompared.describe_totals()
+        # A tensor without values has only a fingerprint. `unrepeated_tensors` leaves out copies of earlier tensors.
         if any(not tensor.has_values for run in self._runs().values() for tensor in run.unrepeated_tensors):
             yield (
                 "Fingerprints show errors only to a factor of 2, and no largest difference, transpose, fused part, "
@@ -107,7 +124,7 @@ class TensorDiffSummary:
             yield from self._describe_what_rounding_hides()
 
     def _describe_what_rounding_hides(self) -> Iterator[str]:
-        """Yield a sentence on how large a fault could pass for rounding, if a run has used 16 bits or fewer."""
+        """If a dtype had 16 bits or fewer, yield a sentence on how large a bug could be mistaken for rounding."""
         coarse = [point for point in self._points if point.largest_allowed_error and has_coarse_rounding(point)]
         if coarse:
             limits = [point.largest_allowed_error for point in coarse]
@@ -122,21 +139,23 @@ class TensorDiffSummary:
 
     def _describe_difference(self) -> Iterator[str]:
         first = next((point for point in self._differing if point.status != "drift"), self._differing[0])
-        yield f"\nThe runs part at {_locate(first)}"
-        yield f"  {first.error_pattern or _EXPLANATIONS[first.status]}"
+        yield f"\nThe runs part at {_describe_location(first)}"
+        # `error_pattern` is a sentence about a pattern in the errors that rounding does not make, if there is one.
+        yield f"  {first.error_pattern or _EXPLANATION_BY_STATUS[first.status]}"
         yield from self._describe_pair(first)
         before = [point for point in self._points[: self._points.index(first)] if point.status in AGREEING_KINDS]
         if before:
             yield f"  The last pair that agrees is {before[-1].reported_tensor.name} = {before[-1].pair.b.name}."
         steepest = max(self._differing, key=lambda point: point.growth)
         if steepest is not first and steepest.growth > _NOTABLE_GROWTH:
-            yield f"\nThe error grows most at {_locate(steepest)}"
+            yield f"\nThe error grows most at {_describe_location(steepest)}"
             yield from self._describe_pair(steepest)
 
     def _describe_pair(self, point: CurvePoint) -> Iterator[str]:
         growth = "" if point.errors.why_infinite else f"; growth {point.growth:,.1f}"
         yield f"  {point.reported_tensor.name} = {name_with_rank(point.pair.b)}, paired by {describe_pairing(point)}"
         yield f"  {describe_errors(point)}{growth}"
+        # These are attributes, such as `self.weight`, that differ between the two layers that made the tensors.
         if changed := list_changed_attributes(self._comparison.pairs, point.pair):
             yield f"  The modules differ in {', '.join(changed[:3])}."
         for run, tensor in (("A", point.reported_tensor), ("B", point.pair.b)):
@@ -146,7 +165,7 @@ class TensorDiffSummary:
         run_a, run_b = self._runs().values()
         if not (run_a.tensors and run_b.tensors):
             yield "A run has no values to compare. Record both with --mode 2, or with --stats."
-        elif not self._has_like_tensors():
+        elif not self._are_runs_related():
             yield "No tensor of B is like one of A. Give both runs the same inputs and weights, or name a --pair."
         if empty_taps := sorted(run_a.empty_taps ^ run_b.empty_taps)[:_MAX_LISTED_EMPTY_TAPS]:
             yield f"Taps that are empty in one run, and not in the other: {', '.join(empty_taps)}."
@@ -159,15 +178,15 @@ class TensorDiffSummary:
                 count = format_count(len({call for call, _ in run.unreadable_calls}), "call")
                 yield f"{name}: {count} could not be compared, first {call} ({reason})."
 
-    def _has_like_tensors(self) -> bool:
-        """Return whether a name or a value shows that the runs are related. A guess from a tensor's place does not."""
+    def _are_runs_related(self) -> bool:
+        """Return whether any pair shows that the runs are related. Pairing by place is a guess, so it shows nothing."""
         return any(point.pair.paired_by != "place" for point in self._points)
 
 
-def _locate(point: CurvePoint) -> str:
+def _describe_location(point: CurvePoint) -> str:
     step = point.pair.a.call.step
     return point.reported_tensor.module + (f" in step {step}" if step else "")
 
 
-def _list(counts: Counter[str]) -> str:
+def _format_counts(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items())

@@ -1,15 +1,18 @@
-"""What `optrace diff` says of the tensors, and the rows of tensors, that it could not pair between runs A and B.
+"""What `optrace diff` says about the tensors, and the rows of tensors, that it could not pair between two runs.
 
-A *tap* is a value that the program recorded with `optrace.tap`. A tensor's *partner* is the tensor of the other run
-that it is compared with. *Extra rows* are those that only one run has. They may be padding, or the other run may have
-lost them, so they are a doubt unless the user has chosen to ignore them. A *doubt* is a reason why the runs cannot be
-said to agree.
+A *run* is one recorded execution of a program, and the two runs are called A and B. A tensor's *partner* is the tensor
+of the other run that it is compared with. A run's *coverage* lists its tensors that have no partner, or have one for
+only a part. A *tap* is a value that the program recorded with `optrace.tap`. A *step* is one turn of the program's main
+loop. A run's *last result* is what its last call returned, and the *result of a step* is the matching tensor in a step.
+
+A *doubt* is a sentence that says why the runs cannot be said to agree. *Extra rows* are rows that only one run has.
+They may be padding, or the other run may have lost them. So they cause a doubt, unless the user chose to ignore them.
 """
 
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from optrace.cli.diff_table import describe_tensor, name_with_rank
+from optrace.cli.diff_table import name_with_rank, tensor_json
 from optrace.cli.output import format_count
 from optrace.diagnose.pairing.comparison import TensorComparison
 from optrace.diagnose.pairing.tensors import RunTensor
@@ -27,12 +30,15 @@ class UncomparedTensors:
         self._runs_with_ignored_rows = runs_with_ignored_rows
 
     def list_runs_with_ignored_rows(self) -> list[str]:
-        """Return the runs that do have extra rows, among those whose extra rows the user has chosen to ignore."""
-        return [run for run in self._coverage if run in self._runs_with_ignored_rows and self._list_extra(run)]
+        """Return the runs that have extra rows which the user has chosen to ignore."""
+        return [
+            run for run in self._coverage if run in self._runs_with_ignored_rows and self._tensors_with_extra_rows(run)
+        ]
 
     def describe_totals(self) -> Iterator[str]:
         shares = [
-            f"{len(run.unpaired):,} of {run.tensor_count:,} tensors in {name}" for name, run in self._coverage.items()
+            f"{len(coverage.unpaired):,} of {coverage.tensor_count:,} tensors in {run}"
+            for run, coverage in self._coverage.items()
         ]
         yield f"Unpaired: {', '.join(shares)}."
         for run in self.list_runs_with_ignored_rows():
@@ -51,7 +57,7 @@ class UncomparedTensors:
             if self._do_both_have_unpaired_steps():
                 result = coverage.unpaired_results_of_steps[0]
                 yield f"The result of step {result.call.step} of {run} has no partner: {result.name}."
-            if self._list_extra(run) and run not in self._runs_with_ignored_rows:
+            if self._tensors_with_extra_rows(run) and run not in self._runs_with_ignored_rows:
                 yield f"Not compared: {self._describe_extra_rows(run)}."
                 yield f"If they are padding, or {_OTHER_RUN[run]} is meant to lack them, pass --ignore-extra {run}."
 
@@ -62,18 +68,21 @@ class UncomparedTensors:
             if self._do_both_have_unpaired_steps():
                 unpaired += coverage.unpaired_results_of_steps
             for tensor in filter(None, dict.fromkeys(unpaired)):
-                yield _describe_unpaired(tensor, run, "has no partner")
+                yield _unpaired_json_row(tensor, run, "has no partner")
             for tensor in coverage.partly_paired:
-                yield _describe_unpaired(tensor, run, "has a partner for only a part")
+                yield _unpaired_json_row(tensor, run, "has a partner for only a part")
             if run not in self._runs_with_ignored_rows:
-                for tensor in self._list_extra(run):
-                    yield _describe_unpaired(tensor, run, f"has rows that {_OTHER_RUN[run]} lacks")
+                for tensor in self._tensors_with_extra_rows(run):
+                    yield _unpaired_json_row(tensor, run, f"has rows that {_OTHER_RUN[run]} lacks")
 
     def _do_both_have_unpaired_steps(self) -> bool:
-        """Return whether each run has a step whose result is unpaired. Those are then not extra, but may be wrong."""
+        """Return whether each run has a step whose result has no partner.
+
+        If only one run has such steps, they count as its extra rows. If both have some, those results may be wrong.
+        """
         return all(coverage.unpaired_results_of_steps for coverage in self._coverage.values())
 
-    def _list_extra(self, run: str) -> list[RunTensor]:
+    def _tensors_with_extra_rows(self, run: str) -> list[RunTensor]:
         """Return the run's tensors that have extra rows, and the results of the steps that only this run has."""
         coverage = self._coverage[run]
         if self._do_both_have_unpaired_steps():
@@ -82,7 +91,7 @@ class UncomparedTensors:
 
     def _describe_extra_rows(self, run: str) -> str:
         """Return a phrase that counts the run's tensors with extra rows, and gives the shapes of the first."""
-        tensors = self._list_extra(run)
+        tensors = self._tensors_with_extra_rows(run)
         first = tensors[0]
         example = f"all of {name_with_rank(first)} in step {first.call.step}"
         if pairs := self._pairs.involving(first):
@@ -102,12 +111,13 @@ class UncomparedTensors:
             yield f"{title}: {', '.join(names[:_MAX_LISTED_TAPS])}{ending}. {hint}"
 
     def _name_tap(self, tap: RunTensor) -> str:
-        # A look-alike is a pair that was taken back, because its tensors are similar but not the same thing.
+        """Return the tap's name, and that of a tensor of A that resembles it, if there is one."""
+        # A look-alike is a pair that was rejected, because its tensors are similar but do not stand for the same thing.
         look_alike = self._pairs.look_alikes.get(tap)
         return name_with_rank(tap) + ("" if look_alike is None else f" (a little like {look_alike.a.name})")
 
 
-def _describe_unpaired(tensor: RunTensor, run: str, problem: str) -> dict[str, Any]:
+def _unpaired_json_row(tensor: RunTensor, run: str, problem: str) -> dict[str, Any]:
     context = tensor.call.context
     return {
         "status": f"only_{run.lower()}",
@@ -119,6 +129,6 @@ def _describe_unpaired(tensor: RunTensor, run: str, problem: str) -> dict[str, A
         "reason": f"{tensor.name} {problem}",
         "input_error": 0.0,
         "output_error": 0.0,
-        "a": describe_tensor(tensor) if run == "A" else None,
-        "b": describe_tensor(tensor) if run == "B" else None,
+        "a": tensor_json(tensor) if run == "A" else None,
+        "b": tensor_json(tensor) if run == "B" else None,
     }

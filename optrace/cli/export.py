@@ -1,6 +1,8 @@
-"""`optrace export`: copying chosen cases to another folder, in optrace's format or as prototxt.
+"""`optrace export`: copying chosen test cases to another folder, in optrace's format or as prototxt.
 
-A *prototxt* is the format of the mlu-ops library's test cases. A *note* names something that a copy loses.
+A *prototxt* is the format of the mlu-ops library's test cases. A *note* names something that a copy loses. A
+*signature* is one op with one set of shapes, dtypes and other arguments. Its cases differ only in their tensors'
+values.
 """
 
 from collections import Counter
@@ -51,12 +53,12 @@ def command(
         complain(f"{format_count(count_without_values, 'case')} had no values to export: only shapes and dtypes")
     for note in selection.describe_partial_recording():
         complain(note)
-    complain_of_gaps(selection.usage.gaps)  # the calls that are missing from the logs
+    complain_of_gaps(selection.usage.gaps)  # Gaps are calls that the recorded program made and did not record.
     if json:
         print_json(rows + _rows_of_errors(selection))
     else:
         say(f"exported {format_count(len(rows), 'case')} to {output}")
-    selection.exit()
+    selection.exit()  # The exit status is 2 if some case could not be read or exported, and otherwise 0.
 
 
 def _rows_of_errors(selection: SelectedCases) -> list[dict[str, Any]]:
@@ -69,7 +71,8 @@ def _rows_of_errors(selection: SelectedCases) -> list[dict[str, Any]]:
 
 def _lacks_recorded_values(case: Case) -> bool:
     """Return whether the case is a recorded call whose input values were not kept."""
-    is_from_another_tool = case.record.flat  # In other tools' formats, it is normal to have no values.
+    # `flat` marks a case that was read from another tool's format, in which it is normal to have no values.
+    is_from_another_tool = case.record.flat
     return not is_from_another_tool and not case.record.has_exact_inputs
 
 
@@ -90,7 +93,7 @@ def _print_notes(rows: list[dict[str, Any]]) -> None:
 
 
 def _limit_per_signature(cases: Iterable[Case], limit: int) -> Iterator[Case]:
-    """Yield at most `limit` of each group of cases that differ only in their values."""
+    """Yield at most `limit` cases of each signature. Cases that have values are preferred."""
     count_by_signature: Counter[str] = Counter()
     for case in _with_values_first(cases):
         signature = case.signature
@@ -100,7 +103,7 @@ def _limit_per_signature(cases: Iterable[Case], limit: int) -> Iterator[Case]:
 
 
 def _with_values_first(cases: Iterable[Case]) -> Iterator[Case]:
-    """Yield first the cases whose inputs can be rebuilt exactly, since their recorded results can be compared."""
+    """Yield the cases whose inputs can be rebuilt exactly, and then the others."""
     without_values = []
     for case in cases:
         if case.record.has_exact_inputs:

@@ -1,6 +1,7 @@
 """Telling the user which calls are missing from the logs of a recorded program.
 
-A `Gap` stands for the calls of one process that are missing for one reason. Its `calls` is their number, if known.
+A `Gap` stands for the calls of one process that are missing for the same reason. Its `calls` is how many they are, or
+None if that is not known. Its `is_damage` says that they were logged, and that the log was damaged or lost afterwards.
 """
 
 from optrace.cli.output import complain, format_count

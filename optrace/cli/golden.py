@@ -1,6 +1,7 @@
-"""`optrace golden`: saving the inputs of a suite's cases, and the outputs that a reference gives for them.
+"""`optrace golden`: saving random inputs for a suite's cases, and the outputs that a reference gives for them.
 
-A *suite* is a JSON file of many cases that have no values. A *golden* is the folder that is written for one case.
+A *suite* is a JSON file of many test cases that have no values. A *reference* is a trusted implementation of their ops.
+A *golden* is the folder of inputs and outputs that is written for one case.
 """
 
 from pathlib import Path
@@ -37,18 +38,18 @@ def command(
         for case in selection:
             try:
                 folder = _unused_folder(output, case, case_by_folder)
-                make_golden(pool, case, folder)
+                make_golden(pool, case, folder)  # This runs the reference in a worker process, and writes the folder.
                 case_by_folder[folder] = case
             except CaseError as error:
                 selection.report_error(error)
-            except Unsupported as error:
+            except Unsupported as error:  # The reference gave no usable outputs.
                 complain(f"{case.path}: {case.id}: {error}")
                 has_failures = True
     if json:
         print_json({"op": case.op, "id": case.id, "path": str(folder)} for folder, case in case_by_folder.items())
     else:
         say(f"wrote {format_count(len(case_by_folder), 'golden')} to {output}")
-    selection.exit(1 if has_failures else 0)
+    selection.exit(1 if has_failures else 0)  # A status of 0 becomes 2 if `report_error` was called.
 
 
 def _unused_folder(root: Path, case: Case, case_by_folder: dict[Path, Case]) -> Path:

@@ -1,7 +1,8 @@
-"""`optrace log`: list a run's calls, or only those that touch an address, or the one that made a NaN.
+"""`optrace log`: listing a run's calls, or only those that touch a memory address, or the call that made a NaN.
 
-A *run* is one execution of a recorded program. Its *gaps* are the calls that are missing from its logs. A *scope* is a
-choice of steps (turns of the program's main loop), modules and ranks.
+A *run* is one execution of a recorded program. Its *gaps* are groups of calls that are missing from its logs. A *scope*
+is a choice of steps (turns of the program's main loop), modules (layers of its model) and ranks (its processes).
+A `LoggedCall` has `begin`, the line that was logged before the call ran, and `end`, which is None if it never ended.
 """
 
 import sys
@@ -20,8 +21,8 @@ from optrace.cli.log_follow import RunFollower
 from optrace.cli.log_lines import LineFormatter, json_row
 from optrace.cli.options import Json, Modules, Ops, Ranks, Run, Steps
 from optrace.cli.output import complain, print_json
+from optrace.cli.recording_hint import recording_command
 from optrace.cli.selection import default_path, describe_partial_recording
-from optrace.cli.watch_hints import recording_command
 from optrace.model.errors import UsageError, did_you_mean
 from optrace.model.mask import OpMask
 from optrace.model.scope import ChosenCalls
@@ -56,7 +57,7 @@ def command(
             raise UsageError("--nan names one call, so it takes neither --address nor --tail")
         if follow:
             raise UsageError("--nan takes no --follow; optrace watch --nan names a NaN while the program runs")
-        from optrace.cli.log_nan import print_nan_origins  # A plain listing starts sooner without the metrics.
+        from optrace.cli.log_nan import print_nan_origins  # It is slow to import, and only --nan needs it.
 
         raise Exit(print_nan_origins(path, ops, run, json, scope))
     listing = _Listing(_CallFilter(ops, scope), None if address is None else parse_address(address), tail)
@@ -75,12 +76,12 @@ class _LoggedRun(NamedTuple):
     """What the logs of one run have."""
 
     calls: Iterator[LoggedCall]
-    read_gaps: Callable[[], list[Gap]]  # It is quickest once the calls have been read.
+    read_gaps: Callable[[], list[Gap]]  # Call it after reading `calls`, or it has to read the logs itself.
     scope: RecordedScope  # the steps, modules and ranks that the user chose to record
 
 
 def _open_run(path: Path, run: str | None) -> _LoggedRun:
-    # An event log is a GEN_CASE_LOG file. Otherwise each process has a log in the folder of cases.
+    # An event log is one file that all processes share. Otherwise each process has a log in the folder of cases.
     if is_event_log(path):
         event_log = EventLog(path, run)
         return _LoggedRun(event_log.calls(), event_log.gaps, event_log.scope())
@@ -93,7 +94,7 @@ class _CallFilter:
 
     def __init__(self, ops: str | None, scope: ChosenCalls) -> None:
         self.has_selected = False
-        self.watched_calls: list[LoggedCall] = []  # those during which a process under `optrace watch` died
+        self.fatal_watched_calls: list[LoggedCall] = []  # calls during which a process of `optrace watch` died
         self.scope_filter = ScopeFilter(scope)
         self._ops = ops
         # An `OpMask` is the parsed list of op names and patterns. `op in mask` says whether it selects the op.
@@ -102,21 +103,21 @@ class _CallFilter:
 
     def select(self, calls: Iterable[LoggedCall]) -> Iterator[LoggedCall]:
         is_op_selected = self._is_op_selected
-        is_whole_scope = not self.scope_filter.scope
+        is_whole_scope = not self.scope_filter.scope  # An empty scope chooses every call.
         for call in calls:
-            begin = call.begin  # the line that was logged before the call ran
+            begin = call.begin
             if begin.op not in is_op_selected:
                 is_op_selected[begin.op] = begin.op in self._mask
             is_in_scope = is_whole_scope or self.scope_filter.is_chosen(begin.step, begin.module, call.process.rank)
             if is_in_scope and is_op_selected[begin.op]:
                 self.has_selected = True
-                # `optrace watch` gives this prefix to the case of the call that is running.
+                # `optrace watch` saves a call while it runs, as a case whose id has this prefix.
                 if call.end is None and begin.case.startswith(RUNNING_CASE_PREFIX):
-                    self.watched_calls.append(call)
+                    self.fatal_watched_calls.append(call)
                 yield call
 
     def explain_no_calls(self, has_gaps: bool) -> str:
-        """Return the message for a selection that came out empty."""
+        """Return the message to print if no call was selected."""
         conditions = []
         if self._ops:
             seen_ops = self._is_op_selected
@@ -144,6 +145,7 @@ class _Listing:
         return selected if self._search is None else self._search.select(selected)
 
     def select_with_tail(self, calls: Iterable[LoggedCall]) -> Iterable[LoggedCall]:
+        """Return the selected calls, or with `--tail N` only the last N of them."""
         selected = self.select(calls)
         return selected if self._tail is None else deque(selected, maxlen=self._tail)
 
@@ -160,22 +162,22 @@ class _Listing:
     def conclude(self, run: _LoggedRun) -> int:
         """Report what the listing lacks, and return the exit status.
 
-        It is 2 if a log is damaged, or if nothing was found though some calls could not be looked at.
+        The status is 2 if a log is damaged. It is also 2 if nothing was found, and some calls could not be examined.
         """
         gaps = run.read_gaps()
         complain_of_gaps(gaps)
         for note in (*describe_partial_recording(run.scope), *self._filter.scope_filter.describe_unmatched()):
             complain(note)
-        for call in self._filter.watched_calls:
+        for call in self._filter.fatal_watched_calls:
             complain(f"watch kept no values of {call.begin.op}; record them with: {recording_command(call)}")
-        is_in_doubt = False
+        may_have_missed_a_match = False
         if not self._filter.has_selected:
             complain(self._filter.explain_no_calls(has_gaps=bool(gaps)))
-            is_in_doubt = bool(gaps)
+            may_have_missed_a_match = bool(gaps)
         elif self._search is not None:
             # This says on stderr what the search for the address missed.
-            is_in_doubt = self._search.conclude(has_gaps=bool(gaps))
-        return 2 if is_in_doubt or any(gap.is_damage for gap in gaps) else 0
+            may_have_missed_a_match = self._search.conclude(has_gaps=bool(gaps))
+        return 2 if may_have_missed_a_match or any(gap.is_damage for gap in gaps) else 0
 
 
 def _follow(follower: RunFollower, listing: _Listing) -> Iterator[Iterable[LoggedCall]]:

@@ -1,7 +1,10 @@
-"""`optrace log --address`: find the calls whose tensors cover the address of a memory fault.
+"""`optrace log --address`: finding the calls whose tensors cover the address of a memory fault.
 
-A `LoggedCall` is one call in a log. Its `tensors()` gives a summary of each input and output, with the address of its
-first element (0 if it has none). They are not known if the call's case is missing or cannot be read.
+A tensor *covers* an address if the address lies within the tensor's bytes.
+
+A `LoggedCall` is one call in a log. Its `tensors()` gives a summary of each input and output, with the address of the
+tensor's first element, or 0 if there is no address. The summaries come from the call's *case*, the file in which the
+call is saved. So they are not known if that file is missing or cannot be read.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,7 +21,7 @@ class _NearestTensor(NamedTuple):
     """The tensor that lies nearest to an address which it does not cover."""
 
     distance: int  # in bytes
-    is_above_address: bool
+    is_above_address: bool  # whether the tensor starts at a higher address than the one that is searched for
     name: str
     begin: CallBegin  # the log's entry for the latest call that had the tensor
 

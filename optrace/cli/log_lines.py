@@ -1,8 +1,11 @@
 """How `optrace log` shows a call: as a line of text, or as a row of JSON.
 
-A `LoggedCall` has `begin`, the log's entry from before the call ran, and `end`, the entry from after it. A call's
-*site* is the file and line that made it, and its *step* is the turn of the program's main loop in which it was made.
-Fingerprints are the few numbers that `--stats` logs of each result.
+A `LoggedCall` has `begin`, the log's entry from before the call ran, and `end`, the entry from after it. Its *case* is
+the file in which its arguments and results are saved. Its *site* is the file and line that made it, and its *step* is
+the turn of the program's main loop in which it was made. `end.stats` has *fingerprints*: a few numbers that summarise
+each result, if the program was recorded with `--stats`.
+
+A tensor *covers* a memory address if the address lies within the tensor's bytes.
 """
 
 import os
@@ -21,7 +24,8 @@ from optrace.store.log.call_text import format_arguments, format_moment, without
 from optrace.store.log.logged_call import UNKNOWN_TENSORS, CallSummary, LoggedCall, shorten_site
 from optrace.store.log.tensor_summary import TensorSummary
 
-_MOST_TENSORS_ON_TERMINAL = 8  # of the inputs, and of the outputs. An optimiser's op may have hundreds.
+# A terminal shows at most this many inputs of a call, and as many outputs. An optimiser's op may have hundreds.
+_MOST_TENSORS_ON_TERMINAL = 8
 _BOLD = "\x1b[1m"
 _PLAIN = "\x1b[0m"
 
@@ -30,17 +34,17 @@ class LineFormatter:
     """Turns calls into lines of text. With an address, it also names the tensors that cover that address."""
 
     def __init__(self, address: int | None) -> None:
-        self.is_run_live = False  # whether a call that has not ended is still running
+        self.is_run_live = False  # whether the program still runs, so that a call without an end may yet end
         self._address = address
         self._most_tensors = _MOST_TENSORS_ON_TERMINAL if sys.stdout.isatty() else sys.maxsize
-        self._has_bold = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self._uses_bold = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._first_pid_by_rank: dict[int, int] = {}
 
     def format(self, call: LoggedCall) -> str:
         """Return the call's line, which is safe to print. On a terminal, where lines may wrap, its start is bold."""
         heading = self._format_heading(call)
         details = self._format_details(call)
-        if self._has_bold:
+        if self._uses_bold:
             return f"{_BOLD}{printable(heading)}{_PLAIN}{printable(details)}"
         return printable(heading + details)
 
@@ -49,6 +53,7 @@ class LineFormatter:
         begin = call.begin
         process = call.process
         text = format_moment(begin.time, process.rank, begin.step)
+        # A rank is a process's number in a distributed job. The pid is shown only if one rank has several processes.
         if self._first_pid_by_rank.setdefault(process.rank, process.pid) != process.pid:
             text += f"  pid {process.pid}"
         if begin.module:
@@ -91,7 +96,10 @@ class LineFormatter:
 
 @lru_cache(4096)
 def _call_template(summary: CallSummary, input_count: int, output_count: int, most_tensors: int) -> str:
-    """Return the text of a call's inputs and outputs, with a `str.format` field for each address. Calls share it."""
+    """Return the text of a call's inputs and outputs, with a `str.format` field for each address.
+
+    The text is cached, since many calls differ only in their addresses.
+    """
     inputs, outputs = summary.tensors
     # A case may have been edited, so it may not have as many tensors as the call has addresses.
     parts = _tensor_templates(inputs[:input_count], 0, most_tensors)
@@ -102,7 +110,7 @@ def _call_template(summary: CallSummary, input_count: int, output_count: int, mo
 
 
 def _tensor_templates(tensors: tuple[TensorSummary, ...], first_field: int, most_tensors: int) -> list[str]:
-    """Return the text of each tensor, with a numbered field for its address. Too many tensors are only counted."""
+    """Return the text of each tensor, with a numbered field for its address. Extra tensors are only counted."""
     templates = []
     for field, tensor in enumerate(tensors, first_field):
         text = f"{tensor.name}={format_tensor(tensor.dtype, tensor.shape, tensor.strides, tensor.device)}"

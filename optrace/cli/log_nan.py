@@ -1,8 +1,8 @@
-"""`optrace log --nan`: name the call at which a NaN or an Inf began.
+"""`optrace log --nan`: naming the call at which a NaN or an Inf began.
 
-A *run* is one execution of a recorded program. An *origin* is a call of the run at which a NaN or an Inf first shows:
-either the call made it, or it arrived in an input and no checked call had made it. A `ChosenCalls` is the user's choice
-of steps, modules and ranks.
+A *run* is one execution of a recorded program. An *origin* is a call at which a NaN or an Inf first shows. Its kind is
+"made" if the call made that value. Its kind is "arrived" if the value was in an input, and no checked call had made it.
+A *doubt* is a sentence that says why a part of the run was not checked.
 """
 
 from collections.abc import Iterator
@@ -22,9 +22,9 @@ _HEADLINES = {
 
 
 def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, scope: ChosenCalls = EVERY_CALL) -> int:
-    """Search a run and print what was found. Return the exit status: 2 if the search proves nothing, and else 0.
+    """Search a run and print what was found. Return the exit status: 2 if it found no origin and has doubts, or else 0.
 
-    A search that finds nothing proves nothing if it has doubts: reasons why part of the run went unchecked.
+    `ops` is the text of `--ops`, and `run` is the run's name. `scope` is the user's choice of steps, modules and ranks.
     """
     # The selection has those of the run's calls that `path` and the options choose.
     selection = select_run(path, run, ops, scope)
@@ -41,7 +41,8 @@ def print_nan_origins(path: Path, ops: str | None, run: str | None, json: bool, 
                 say(f"  {origin.call.case_path}")
     # Gaps are calls that are missing from the logs.
     doubts = [*_describe_unchecked(search), *describe_gaps(selection.find_gaps())]
-    if not origins:  # Finding an origin ends the search, so an entry of `--ops` may match an unread call.
+    # The search stops at an origin. Only a search that has read all calls can say that a name in `--ops` matches none.
+    if not origins:
         doubts += describe_unmatched_ops(ops, selection)
     print_note = complain if json else say
     if not origins:
@@ -66,9 +67,11 @@ def _conclude_without_origin(search: NanSearch, selection: CallSelection, has_do
 def _describe_expected_infinities(search: NanSearch, has_origins: bool) -> Iterator[str]:
     """Yield sentences about the infinities that the search took to be there on purpose.
 
-    They serve as a mask, as in attention, or come from a training step that the loss scaler skipped.
+    Some serve as a mask, as in attention. Others come from an overflow in mixed-precision training, after which the
+    loss scaler skipped the training step.
     """
-    if search.mask_calls and not has_origins:  # The origin itself may first have been counted as a mask.
+    # `mask_calls` counts the calls that made masks. It is not shown beside an origin, since it may count that call too.
+    if search.mask_calls and not has_origins:
         yield f"Passed over: {format_count(search.mask_calls, 'call')} whose infinities serve as a mask."
     if overflows := list(search.scaler_overflows.first_overflow_by_step.values()):
         steps = format_count(len(overflows), "step")

@@ -1,7 +1,9 @@
-"""`optrace ls`: counting each op's cases, calls and bytes, and naming any call that never finished.
+"""`optrace ls`: counting each op's test cases, calls and bytes, and naming any call that never finished.
 
-A case's *usage* is how often and from where it was called, as the call logs say. A *gap* is some calls that are missing
-from those logs. A *value file* has the values of a tensor that are not in the case's own file.
+A case is a file with one saved call of an op. Its *usage* is how often the recorded program made that call, and from
+where, as the program's logs say. A *run* is one execution of that program. A *gap* is a group of calls that are missing
+from the logs. A *value file* has the values of a tensor that are not in the case's own file. `say` prints to stdout,
+and `complain` prints to stderr.
 """
 
 import os
@@ -28,7 +30,7 @@ from optrace.store.log.logged_call import LoggedCall, shorten_site
 from optrace.store.log.runs import case_path_prefix, find_log_folder, list_latest_runs
 from optrace.store.values import stat_value_file
 
-# The sizes of files by their device and inode, so that a value file which ops share through links counts once.
+# The sizes of files by their device and inode, so that a value file with several hard links counts only once.
 _FileSizes: TypeAlias = dict[tuple[int, int], int]
 
 
@@ -76,10 +78,10 @@ def command(choice: CaseChoice, json: Json = False) -> None:
 
 
 def _describe_missing_cases(selection: SelectedCases, ops: str | None) -> Iterator[str]:
-    """Yield lines about the selected cases that the logs name and that are not there."""
+    """Yield lines about the selected cases that the logs name, but whose files are missing."""
     usage = selection.usage
-    selected_ops = OpMask(ops)
-    selected_prefix = case_path_prefix(selection.path)
+    selected_ops = OpMask(ops)  # the parsed text of `--ops`
+    selected_prefix = case_path_prefix(selection.path)  # how the path of each case under the user's path begins
     folder = os.path.abspath(find_log_folder(selection.path))
     missing_count = 0
     for case_id in usage.calls.keys() - {file.stem for file in selection.files}:
@@ -94,7 +96,7 @@ def _describe_missing_cases(selection: SelectedCases, ops: str | None) -> Iterat
 
 
 def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
-    """Return the sizes of the case's file and of its value files. A damaged one is reported to the selection."""
+    """Return the sizes of the case's file and of its value files. A damaged value file is reported as an error."""
     stats = [os.stat(case.path)]
     tensor_by_file = {tensor.stored_values.file: (name, tensor) for name, tensor in case.record.all_tensors}
     for name, tensor in tensor_by_file.values():
@@ -102,7 +104,7 @@ def _measure_files(case: Case, selection: SelectedCases) -> _FileSizes:
             if file_stat := stat_value_file(tensor, case.path):
                 stats.append(file_stat)
                 if _has_wrong_size(tensor, file_stat.st_size):
-                    case.read_tensor(name, tensor)  # raises the error that names the cause
+                    case.read_tensor(name, tensor)  # This raises the error that names the cause.
         except CaseError as error:
             selection.report_error(error)
     return {(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}
@@ -173,15 +175,15 @@ def _describe_unfinished(case: Case, call: LoggedCall | None) -> Iterator[str]:
     """Yield lines that name a call which never ended, and what to run next. `call` is None if no log has it."""
     site = "" if call is None else _describe_site(call)
     yield f"unfinished: {case.op}{site}"
-    # A framework's own op replays without a module of the user's.
+    # `--impl` names the module with the user's kernels. A framework's built-in op can be replayed without one.
     impl_option = "" if adapters.is_builtin(case.op) else " --impl MODULE"
     yield f"  replay it:          optrace replay {shlex.quote(str(case.path))}{impl_option}"
     if not case.record.has_exact_inputs:  # Some of its input values were not kept.
-        # This list of ops keeps the values of this op (`+`), and records no other (`-*`).
-        mask = shlex.quote(f"+{case.op};-*")
-        # In a long run, the values of the earlier steps could fill the disk before the fatal call is reached.
+        # In this list, `+` asks for the values of this op, and `-*` leaves out all other ops.
+        op_list = shlex.quote(f"+{case.op};-*")
+        # Only the call's own step (turn of the main loop) is recorded, since the earlier steps could fill the disk.
         steps = f" GEN_CASE_STEPS={call.begin.step}" if call is not None and call.begin.step else ""
-        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={mask}{steps} <your command>"
+        yield f"  capture its values: GEN_CASE=2 GEN_CASE_OP_NAME={op_list}{steps} <your command>"
 
 
 def _describe_site(call: LoggedCall) -> str:

@@ -17,7 +17,11 @@ from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 
 @dataclass
 class CaseChoice:
-    """The path and the options that choose which cases a command works on."""
+    """The path and the options that choose which test cases a command works on.
+
+    The last four choose by where the recorded program made the call: in which turns of its main loop (steps), layers of
+    its model (modules), processes (ranks), and in which execution of the program (run).
+    """
 
     path: options.CasePath = None
     ops: options.Ops = None
@@ -31,17 +35,17 @@ class CaseChoice:
 class KernelFlags:
     """The options that say which kernels to run, and how to judge their results."""
 
-    impl: options.Impl = None
-    ref: options.Ref = None
+    impl: options.Impl = None  # the modules with the kernels to test
+    ref: options.Ref = None  # the modules with trusted implementations to compare them with
     device: options.Device = None
-    compile: options.Compile = False
-    grad: options.Grad = False
-    criteria: options.CriteriaText = None
-    golden: options.Golden = None
-    timeout: options.Timeout = DEFAULT_TIMEOUT
+    compile: options.Compile = False  # whether to run the kernels through their framework's compiler
+    grad: options.Grad = False  # whether every float input must get the right gradient
+    criteria: options.CriteriaText = None  # limits on the error, such as "diff1=3e-3"
+    golden: options.Golden = None  # a folder of saved inputs and outputs, for cases that have no values
+    timeout: options.Timeout = DEFAULT_TIMEOUT  # in seconds, for one call
 
     def to_replay_options(self) -> ReplayOptions:
-        """Return these options in the form that replay takes. Raises `UsageError` if the criteria are not valid."""
+        """Return these options for the code that runs kernels. Raises `UsageError` if the criteria are not valid."""
         return ReplayOptions(
             kernel_modules=tuple(self.impl or ()),
             reference_names=tuple(self.ref or ()),

@@ -1,7 +1,9 @@
 """The arguments and options that several commands share.
 
-A *suite* is a JSON file of many cases that have no values, and its *goldens* are saved inputs and outputs for them. A
-*run* is one execution of a recorded program. `gen_case` is the folder in which recorded cases are put.
+A *case* is one saved call of an op, and `gen_case` is the folder in which recorded cases are put. A *prototxt* is a
+case in the format of the mlu-ops library. A *suite* is a JSON file of many cases that have no values, and its *goldens*
+are saved inputs and outputs for them. A *run* is one execution of a recorded program. Its *steps* are the turns of its
+main loop, its *modules* are the layers of its model, and its *ranks* are its processes.
 """
 
 from pathlib import Path
@@ -31,11 +33,13 @@ Modules = Annotated[
 ]
 Ranks = Annotated[str | None, Option("--ranks", metavar="LIST", help="Only these ranks, as in 0,4-7.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON array, and nothing else.")]
+# `--impl` names the kernels to test, and `--ref` names the trusted functions with which they are compared.
 Impl = Annotated[list[str] | None, Option("--impl", metavar="M", help="A module or .py file with kernels. Repeats.")]
 Ref = Annotated[list[str] | None, Option("--ref", metavar="M", help="A module or .py file, or float64. Repeats.")]
 Device = Annotated[str | None, Option("--device", metavar="D", help="Run on this device, not the recorded one.")]
 Compile = Annotated[bool, Option("--compile", help="Run the implementation through its framework's compiler.")]
 Grad = Annotated[bool, Option("--grad", help="Insist on the right gradient for every float input.")]
+# Criteria are limits on the error, each for one metric such as `diff1`.
 CriteriaText = Annotated[str | None, Option("--criteria", metavar="C", help="As in diff1=3e-3,diff2=3e-3, or exact.")]
 Timeout = Annotated[float, Option("--timeout", min=0.001, max=1e8, help="Seconds that one call may take.")]
 Golden = Annotated[

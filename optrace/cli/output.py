@@ -1,4 +1,7 @@
-"""Printing text, tables and JSON. A case may come from a stranger, so no control code reaches the terminal."""
+"""Printing text, tables and JSON.
+
+The text may come from a stranger's file, so characters that could control the terminal are replaced.
+"""
 
 import os
 import re
@@ -66,7 +69,7 @@ class ByteCount(float):
     def __str__(self) -> str:
         size = float(self)
         for unit in ("B", "kB", "MB", "GB", "TB"):
-            if size < 999.5:  # More would be rounded up to four digits.
+            if size < 999.5:  # A larger number would be rounded up to 1000.
                 return f"{size:.3g} {unit}"
             size /= 1000
         return f"{size:.3g} PB"
@@ -98,7 +101,7 @@ def stdout_to_stderr_if(prints_json: bool) -> Iterator[None]:
 
 @contextmanager
 def progress(items: Iterable[Any], total: int, description: str) -> Iterator[Iterable[Any]]:
-    """Give the items to loop over, and show a progress bar meanwhile if stderr is a terminal."""
+    """Return a context that gives an iterable of the items. If stderr is a terminal, looping shows a progress bar."""
     if not sys.stderr.isatty():
         yield items
         return

@@ -1,7 +1,9 @@
-"""Writing the HTML page of `optrace report`, and the one that `--html` asks of other commands.
+"""Writing the HTML page of `optrace report`, and the pages that other commands write if they are given `--html`.
 
-A *gap* is some calls that the recorded program made and did not record. Commands import this module only when they need
-it, because jinja2 is slow to import.
+A *selection* is the test cases that the user's path and options choose. A *verdict* is the result of judging a kernel
+on one case. A *gap* is a group of calls that the recorded program made and did not record.
+
+Commands import this module only when they need it, because jinja2 is slow to import.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,9 +32,10 @@ def write_page_of_selection(
 ) -> None:
     """Write a page with these rows, and with what the selection lacks: its gaps, and the files that cannot be read.
 
-    `flags` are the command-line options that the page shows in its header, and `notes` are sentences below them.
+    `command` is the name of the command that writes the page. `flags` are the command-line options that the page shows
+    in its header, and `notes` are sentences below them.
     """
-    places = CallPlaces(selection.chosen_calls())
+    places = CallPlaces(selection.chosen_calls())  # where in the recorded program each case was called
     gaps = [*describe_gaps(selection.find_gaps()), *selection.describe_partial_recording()]
     write_page(file, command, _with_unreadable_files(rows, selection), places, options=flags, gaps=gaps, notes=notes)
 
@@ -72,6 +75,7 @@ def write_bench_page(
         case = case_by_path_and_id[timed.verdict.path, timed.verdict.id]
         rows.append(PageRow(case, timed.verdict, command_for_case("bench", case, flags), timing=_timing_of(timed)))
     verdicts = [timed.verdict for timed in timed_cases]
+    # A tap is a case that only records a value, so it was not timed.
     notes = [*describe_what_is_proved(verdicts, conflicts=[], strict=False), *selection.describe_taps()]
     write_page_of_selection(file, "bench", rows, selection, flags, notes)
 
@@ -88,12 +92,12 @@ def _timing_of(timed: TimedCase) -> RowTiming | None:
         samples=kernel_times.sample_count,
         gigabytes_per_second=timed.gigabytes_per_second or 0.0,
         reference_median=reference_median,
-        speed_up=speed_up([timed]),
+        speed_up=speed_up([timed]),  # the reference implementation's time divided by the kernel's time
     )
 
 
 def _with_unreadable_files(rows: Iterable[PageRow], selection: SelectedCases) -> Iterator[PageRow]:
-    """Yield the rows, and then one for each unreadable file. Some are found only while the rows are made."""
+    """Yield the rows, and then one for each unreadable file. Making the rows may find more such files."""
     yield from rows
     for verdict in selection.unreadable_verdicts():
         yield PageRow(verdict=verdict)

@@ -1,6 +1,7 @@
-"""`optrace reduce`: finding the smallest case that still fails.
+"""`optrace reduce`: finding the smallest test case on which a kernel still fails.
 
-The search also finds out what the failure *needs*, such as an input that is not contiguous.
+A `Reduction` is the result of the search. It has the smallest `case`, and the `verdict` that says how the kernel fails
+on it. It also says what the failure needs, such as an input that is not contiguous.
 """
 
 import shlex
@@ -20,7 +21,7 @@ from optrace.replay.options import DEFAULT_TIMEOUT, ReplayOptions
 from optrace.report.commands import flags_for_replay
 from optrace.store.case import Case
 
-_MOST_ELEMENTS_AS_NUMBERS = 1000  # A case this small is written with readable numbers.
+_MOST_ELEMENTS_AS_NUMBERS = 1000  # A case with at most this many input elements is written as readable numbers.
 
 
 @dataclass
@@ -83,7 +84,7 @@ def _print_changes(large: Case, small: Case, reduction: Reduction) -> None:
 
 
 def _format_arguments(case: Case) -> list[tuple[str, str]]:
-    """Return the name and the text of each argument, and of each param: an extra value that a kernel may ask for."""
+    """Return the name and the text of each argument, and of each param (an extra value that a kernel may ask for)."""
     arguments = [*case.record.named_arguments, *case.record.params.items()]
     return [(name, format_node(value)) for name, value in arguments]
 
@@ -102,7 +103,6 @@ def _print_findings(small: Case, reduction: Reduction) -> None:
 
 def _repro_flags(options: ReplayOptions, is_hang: bool) -> list[str]:
     """Return the command-line options with which `optrace repro` shows the same failure."""
-    # The small case has its own values, so it needs no goldens.
-    return flags_for_replay(
-        replace(options, golden_folder=None, timeout=options.timeout if is_hang else DEFAULT_TIMEOUT)
-    )
+    timeout = options.timeout if is_hang else DEFAULT_TIMEOUT
+    # `golden_folder` supplies values to cases that have none. The small case has its own values.
+    return flags_for_replay(replace(options, golden_folder=None, timeout=timeout))

@@ -1,8 +1,9 @@
-"""`optrace replay`: running cases on an implementation, and judging the results.
+"""`optrace replay`: running test cases on the user's kernels, and judging the results.
 
-A *launch* is this process alone, or all the copies of it that torchrun started. Each copy has a number, its *rank*, and
-rank 0 writes the reports. A *gap* is some calls that the recorded program made and did not record. A *suite* is a JSON
-file of cases that have no values, and a *golden* is a folder with the values for one of those cases.
+A *verdict* is the result of judging one case. A *launch* is this process alone, or all the copies of it that torchrun
+started. Each copy has a number, its *rank*, and rank 0 writes the reports. A *collective* case is one that several
+ranks must run together. A *suite* is a JSON file of cases that have no values, and a *golden* is a folder with the
+values for one of those cases.
 """
 
 import shutil
@@ -54,15 +55,17 @@ def command(
         if html:
             options = options.for_html_report()  # The verdicts then have the details that the page shows.
         selection = select_cases(choice, quiet=launch.rank > 0)
-        conflicts = ConflictFinder()
+        conflicts = ConflictFinder()  # A conflict is two cases that have equal inputs and different outputs.
         cases = _adding_each_to(conflicts, selection.runnable_cases())
         with stdout_to_stderr_if(json), Replayer(options, jobs, launch, uses_workers=not no_isolate) as replayer:
             verdicts = _judge_own_share(replayer, launch, cases, estimate_case_count(selection.files))
-        unreadable = selection.unreadable_verdicts()
+        unreadable = selection.unreadable_verdicts()  # one for each file that could not be read
         if launch.rank == 0:
+            # A tap is a case that only records a value, so it was not run.
             notes = [*describe_what_is_proved(verdicts, conflicts.pairs, strict), *selection.describe_taps()]
-            missing_calls = [*describe_gaps(selection.find_gaps()), *selection.describe_partial_recording()]
-            _print_verdicts(verdicts, unreadable, notes + missing_calls, json)
+            # A gap is a group of calls that the recorded program made and did not record.
+            notes_on_missing_calls = [*describe_gaps(selection.find_gaps()), *selection.describe_partial_recording()]
+            _print_verdicts(verdicts, unreadable, notes + notes_on_missing_calls, json)
             if junit_xml:
                 write_junit(verdicts + unreadable, junit_xml, strict)
             if html:
@@ -82,7 +85,7 @@ def _judge_own_share(
     """Judge this process's share of the cases, and return the verdicts on all of them."""
     if launch.process_count == 1:
         return _judge(replayer, cases, case_count)
-    # Of n ranks, each takes every n-th case. All take each collective case, which the ranks must run together.
+    # With n ranks, each rank takes every n-th case. Every rank also takes each collective case.
     shared_cases = SharedCorpus(launch, cases)
     own_cases = shared_cases.own_cases()
     return shared_cases.merge(_judge(replayer, own_cases, len(own_cases)))
@@ -98,7 +101,7 @@ def _judge(replayer: Replayer, cases: Iterable[Case], case_count: int) -> list[V
 
 
 def _adding_each_to(conflicts: ConflictFinder, cases: Iterable[Case]) -> Iterator[Case]:
-    """Yield the cases, while `conflicts` collects the pairs that have equal inputs and different outputs."""
+    """Yield the cases, and add each one to `conflicts` first."""
     for case in cases:
         conflicts.add(case)
         yield case
@@ -136,24 +139,26 @@ def _write_page(
     write_replay_page(file, _read_cases_again(verdicts), verdicts, selection, options, notes)
 
 
-def _save_failed_cases(verdicts: list[Verdict], folder: Path, golden: Path | None, selection: SelectedCases) -> None:
+def _save_failed_cases(
+    verdicts: list[Verdict], folder: Path, golden_root: Path | None, selection: SelectedCases
+) -> None:
     for case in _read_cases_again(verdict for verdict in verdicts if verdict.status in FAILURES):
         try:
-            _save_with_golden_values(case, golden, folder)
+            _save_with_golden_values(case, golden_root, folder)
         except CaseError as error:
             selection.report_error(error)
 
 
-def _save_with_golden_values(case: Case, golden: Path | None, folder: Path) -> None:
+def _save_with_golden_values(case: Case, golden_root: Path | None, folder: Path) -> None:
     """Save the case with the values that it was judged on, so that it fails again without the goldens."""
     try:
-        with_values = with_golden(case, golden) if golden and case.in_suite else None
-    except CaseError:  # That is why the case failed, and its verdict says so.
+        with_values = with_golden(case, golden_root) if golden_root and case.in_suite else None
+    except CaseError:  # The golden is missing or wrong. The case failed for that reason, and its verdict says so.
         with_values = None
-    # Only a collective case, which several ranks run together, has a `world_size`.
-    if golden and with_values and case.record.world_size:
-        # A case file holds the values of only one rank, so a collective's golden is copied to where replay looks.
+    # `world_size` is the number of ranks of a collective case, and is 0 for any other case.
+    if golden_root and with_values and case.record.world_size:
+        # A case file holds the values of only one rank, so the whole golden is copied beside the saved case.
         kept = case.save(folder)
-        shutil.copytree(golden_folder(golden, case), golden_folder(kept.path.parent, kept), dirs_exist_ok=True)
+        shutil.copytree(golden_folder(golden_root, case), golden_folder(kept.path.parent, kept), dirs_exist_ok=True)
     else:
         (with_values or case).save(folder)

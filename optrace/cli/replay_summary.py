@@ -1,8 +1,9 @@
 """The text that `optrace replay` and `optrace watch` print: failures, a table by op, and notes on what passes prove.
 
-The status "ran" means that the kernel returned, but nothing showed whether its values are right. A *note* is something
-that the kernel's author should know, even after a pass. A pass is *weak* if the expected values are so trivial that it
-could hardly have failed. A *conflict* is two cases that have equal inputs and different outputs.
+A *verdict* is the result of judging a kernel on one test case or one call. Its status "ran" means that the kernel
+returned, but nothing showed whether its values are right. Its `notes` say what the kernel's author should know, even
+after a pass. A *conflict* is two cases that have equal inputs and different outputs. The *reference* is a trusted
+implementation that the user gives with `--ref`. `say` prints lines to stdout.
 """
 
 from collections import Counter, defaultdict
@@ -25,7 +26,7 @@ def print_summary(verdicts: list[Verdict]) -> None:
 
 
 def describe_what_is_proved(verdicts: list[Verdict], conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
-    """Yield sentences that say how much the verdicts prove."""
+    """Yield sentences that say how much the verdicts prove. See `VerdictSummary.notes` for the parameters."""
     return VerdictSummary([(verdict, 1) for verdict in verdicts]).notes(conflicts, strict)
 
 
@@ -34,8 +35,8 @@ class VerdictSummary:
     """The verdicts of one command, and the words with which to print them."""
 
     counted_verdicts: list[tuple[Verdict, int]]  # each verdict, with the number of cases or calls that got it
-    noun: str = "case"  # what was judged
-    hint_after_omissions: str = "; --json lists them all"  # follows the count of what is left out
+    noun: str = "case"  # the word for what was judged: "case" or "call"
+    hint_after_omissions: str = "; --json lists them all"  # ends each line such as "... and 5 more"
     shows_op_coverage: bool = True  # whether the totals say how many of the ops the implementation has
 
     def print(self) -> None:
@@ -88,23 +89,28 @@ class VerdictSummary:
             say(f"... and {format_count(len(reasons) - _REASONS_SHOWN, 'other reason')}{self.hint_after_omissions}")
 
     def notes(self, conflicts: list[tuple[str, str]], strict: bool) -> Iterator[str]:
-        """Yield sentences that say how much the verdicts prove."""
+        """Yield sentences that say how much the verdicts prove.
+
+        Each of the `conflicts` is a pair of case ids. `strict` is the option `--strict`, which also fails the cases
+        whose values were not compared.
+        """
         verdicts = [verdict for verdict, _ in self.counted_verdicts]
-        yield from self._notes_on_passes()
+        yield from self._describe_common_notes()
         if ops := ops_that_the_reference_never_ran(verdicts):
             yield f"The reference ran on no {self.noun} of {_name_first_few(ops)}, so nothing was compared there."
         if ops := sorted({verdict.op for verdict in verdicts if verdict.lacks_reference}):
             yield f"--ref does not implement {_name_first_few(ops)}: those {self.noun}s were run without it."
-        not_compared = sum(
+        failed_only_by_strict = sum(
             count
             for verdict, count in self.counted_verdicts
             if verdict.fails_the_run(strict) and not verdict.fails_the_run()
         )
-        if not_compared:
-            yield f"--strict fails {format_count(not_compared, self.noun)} whose values were not compared."
-        if weak_count := sum(count for verdict, count in self.counted_verdicts if verdict.could_hardly_fail):
-            weak = format_count(weak_count, self.noun)
-            yield f"{weak} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
+        if failed_only_by_strict:
+            yield f"--strict fails {format_count(failed_only_by_strict, self.noun)} whose values were not compared."
+        # A pass proves little if the expected values are trivial, such as all zeros.
+        if trivial_count := sum(count for verdict, count in self.counted_verdicts if verdict.could_hardly_fail):
+            trivial = format_count(trivial_count, self.noun)
+            yield f"{trivial} could hardly have failed: the expected values are empty, zeros, NaN or unchanged."
         for first, second in conflicts[:_CONFLICTS_SHOWN]:
             yield f"Conflict: {first} and {second} have equal inputs and different outputs."
         if len(conflicts) > _CONFLICTS_SHOWN:
@@ -112,7 +118,7 @@ class VerdictSummary:
         if not any(verdict.status == "pass" or verdict.fails_the_run() for verdict in verdicts):
             yield "Nothing was compared."
 
-    def _notes_on_passes(self) -> Iterator[str]:
+    def _describe_common_notes(self) -> Iterator[str]:
         notes: Counter[str] = Counter()
         for verdict, count in self.counted_verdicts:
             for note in verdict.notes:

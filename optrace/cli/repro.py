@@ -23,11 +23,12 @@ def command(
 ) -> None:
     """Write a script that shows a case's failure where optrace is not installed."""
     options = kernel_flags.to_replay_options()
-    chosen_case = read_one_case(case, ops, json)
+    chosen_case = read_one_case(case, ops, json=json)
     with stdout_to_stderr_if(json):
         script = write_repro(chosen_case, options, output)
+    # Run the script once. `for_case` labels its verdict (its status and the reason) with the case's op, id and path.
     verdict = run_repro(script).for_case(chosen_case)
-    # A verdict is blocked if the kernel could not be judged, for a reason that the user has to remove.
+    # `needs_user_action` means that the kernel could not be judged until the user fixes something, such as a bad file.
     if verdict.status == "skipped" or verdict.needs_user_action:
         raise UsageError(f"{script} is written, but cannot judge the kernel: {verdict.reason}")
     if json:

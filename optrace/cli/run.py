@@ -1,6 +1,8 @@
-"""`optrace run`: starting a Python program and recording its calls, with hooks and patches in place of decorators.
+"""`optrace run`: starting a Python program, and recording its calls of ops as test cases.
 
-A *hook* records all ops of a framework. A *patch* records the functions of a module whose names match a pattern.
+The program needs no decorators. A *hook* records all ops of a framework. A *patch* records the functions of a module
+whose names match a pattern. The *mode* says what is recorded: 0 nothing, 1 shapes and dtypes, 2 values too, and 3 only
+a log of the calls. A *fingerprint* is a few numbers that summarise a tensor's values.
 """
 
 import os
@@ -59,7 +61,7 @@ def command(
     # A switch that is off becomes None, so that the user's environment variable still applies.
     switches = {"stats": stats or None, "inside_jit": inside_jit or None}
     environ = program_environment(hook or [], patch or [], mode=mode, dir=dir, ops=ops, **switches, **scope)
-    # Python ignores these signals, and `exec` would pass that on to the program's own children.
+    # Python has set these signals to be ignored. That setting would survive `exec`, and reach the program's children.
     for signal_number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(signal_number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *program], environ)
@@ -77,21 +79,24 @@ def _check_options(hooks: list[str], patches: list[str]) -> None:
 
 
 def program_environment(hooks: list[str], patches: list[str], **settings: object) -> dict[str, str]:
-    """Return the environment that turns capture on in the program. Raises `UsageError` for a bad option or variable.
+    """Return the environment that turns recording on in the program. Raises `UsageError` for a bad option or variable.
 
-    The keywords are fields of `Settings`. One that is None leaves its variable as it is.
+    Each keyword, such as `mode`, is a field of `Settings` and sets that field's environment variable. A keyword whose
+    value is None leaves the variable as it is.
     """
     _check_options(hooks, patches)
     environ = os.environ | {variable_of(field): str(value) for field, value in settings.items() if value is not None}
     environ["GEN_CASE"] = environ.get("GEN_CASE", "").strip() or "1"
-    Settings.read(environ)  # raises for a bad variable, before the program starts
+    Settings.read(environ)  # This raises for a bad variable, before the program starts.
     # All of the program's processes log their calls under this one name.
     environ[identity.RUN_VARIABLE] = identity.run_name()
-    # Child processes pass their counts of calls through this folder. After `exec`, this process prints their summary.
+    # Child processes write their counts of calls into this folder. `exec` turns this process into the program, which
+    # adds up those counts and prints them when it exits.
     environ[child_counts.FOLDER_VARIABLE] = child_counts.folder_led_by_this_process()
     environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
     environ[identity.PATCHES_VARIABLE] = ";".join(patches)
-    python_path = list(startup.__path__)  # its `sitecustomize` installs the hooks and patches
+    # The folder `startup` has a `sitecustomize.py`, which Python runs first. It installs the hooks and patches.
+    python_path = list(startup.__path__)
     if environ.get("PYTHONPATH"):
         python_path.append(environ["PYTHONPATH"])
     environ["PYTHONPATH"] = os.pathsep.join(python_path)

@@ -1,8 +1,9 @@
-"""Finding the cases that a command's path, `--ops`, `--run`, `--steps`, `--modules` and `--ranks` select.
+"""Finding the test cases that a command's path, `--ops`, `--run`, `--steps`, `--modules` and `--ranks` select.
 
 A *run* is one execution of a recorded program. Its logs say which cases it called. A recorded case's *id* is the name
-of its file, without the suffix. A *gap* is some calls that a run made and did not record. A *scope* is a choice of
-steps (turns of the program's main loop), modules (layers of its model) and ranks (its processes).
+of its file, without the suffix. A *gap* is a group of calls that a run made and did not record. A *scope* is a choice
+of steps (turns of the program's main loop), modules (layers of its model) and ranks (its processes). A *tap* is a case
+that only records a value or a module's gradient, and has no op to run.
 """
 
 from collections.abc import Iterator
@@ -61,7 +62,8 @@ class SelectedCases:
         self._tap_count = 0
         self._scope_filter = ScopeFilter(scope)
         if run is not None or scope:
-            # A path that is not a regular file, such as a dangling link, is kept so that it is reported.
+            # Keep the cases that were called. Also keep paths such as dangling links, so that their errors are
+            # reported.
             self.files = [file for file in self.files if file.stem in self.usage.calls or not file.is_file()]
             self._report_deleted_cases()
         if scope:
@@ -71,7 +73,7 @@ class SelectedCases:
 
     @cached_property
     def usage(self) -> CaseUsage:
-        """How often, and from where, each case was called: in the scope, by the selected run or else by all."""
+        """How often, and from where, each case was called within the scope. Without `--run`, all runs count."""
         return count_usage(self._logs_after_reporting_errors(), self._scope_filter)
 
     def chosen_calls(self) -> Iterator[LoggedCall]:
@@ -80,15 +82,15 @@ class SelectedCases:
 
     def find_gaps(self) -> list[Gap]:
         """Return the calls that the selected run, or else any run, made and did not record."""
-        return find_gaps(self._logs)  # A log without a header is a gap too.
+        return find_gaps(self._logs)  # A log that cannot be opened is not reported here, since it counts as a gap.
 
     def describe_partial_recording(self) -> list[str]:
-        """Return a line that names the steps, modules and ranks that were recorded, unless all were."""
+        """Return a line that names the steps, modules and ranks that were recorded, or no line if all were."""
         return describe_partial_recording(recorded_scope(self._logs))
 
     @cached_property
     def _logs(self) -> list[CallLog]:
-        """The logs of the selected run, or else of all runs. They are kept, since a log remembers its gaps."""
+        """The logs of the selected run, or else of all runs. Each remembers its gaps once it has been read."""
         logs = open_call_logs(find_log_folder(self.path), self._unreported_log_errors.append)
         return logs if self._run is None else logs_of_run(logs, self._run)
 
@@ -100,7 +102,7 @@ class SelectedCases:
         return logs
 
     def _check_scope(self) -> None:
-        """Report the entries of the scope that match no call. Raises `UsageError` if no case is left."""
+        """Report the chosen steps, modules and ranks that match no call. Raises `UsageError` if no case is left."""
         scope = self._scope_filter.scope
         if not self.usage.runs:
             raise UsageError(f"{self.path}: there is no call log here, so {scope} cannot choose among its cases")
@@ -119,7 +121,7 @@ class SelectedCases:
                 yield case_or_error
 
     def runnable_cases(self) -> Iterator[Case]:
-        """Yield the cases, except for the *taps*, which only record a value or a module's gradient."""
+        """Yield the cases that are not taps."""
         for case in self:
             if is_tap(case.record):
                 self._tap_count += 1
@@ -133,7 +135,7 @@ class SelectedCases:
         return [f"Left out {format_count(self._tap_count, 'case')} of taps and gradients, which have nothing to run."]
 
     def _report_deleted_cases(self) -> None:
-        """Report the cases that the selected run called and that are gone, if the path is its whole folder."""
+        """Report the cases that were called and whose files are gone. Do so only if the path is the whole recording."""
         log_folder = find_log_folder(self.path)
         if self.path not in (log_folder, log_folder.parent):
             return
@@ -150,7 +152,7 @@ class SelectedCases:
         self._current_file = self.path
 
     def unreadable_verdicts(self) -> list[Verdict]:
-        """Return a verdict for each error so far, so that reports and `--json` can give each a row."""
+        """Return each error so far as a `Verdict` (the result for one case), so that reports can give it a row."""
         return list(map(verdict_on_unreadable, self.errors, self._paths_of_errors))
 
     def report_error(self, error: CaseError) -> None:
@@ -168,13 +170,16 @@ class SelectedCases:
 
 
 def describe_partial_recording(scope: RecordedScope) -> list[str]:
-    """Return a line that names the steps, modules and ranks that the user chose to record, unless those were all."""
+    """Return a line that names the steps, modules and ranks in `scope`, or no line if everything was recorded."""
     options = scope.describe()
     return [f"not recorded: the calls outside {options}"] if options else []
 
 
 def select_cases(choice: CaseChoice, quiet: bool = False) -> SelectedCases:
-    """Return the selected cases. If there are none, the gaps are reported before the error, since they explain it."""
+    """Return the cases that the command's path and options select.
+
+    If there are no cases, the gaps are printed before the error is raised, since they may explain why.
+    """
     scope = ChosenCalls.parse(choice.steps, choice.modules, choice.ranks)
     try:
         return SelectedCases(choice.path, choice.ops, choice.run, quiet, scope)
@@ -188,7 +193,7 @@ def select_cases(choice: CaseChoice, quiet: bool = False) -> SelectedCases:
 def read_cases_by_path_or_id(name: Path, ops: str | None = None, json: bool = False) -> list[Case]:
     """Return the cases at a path, or the case that has this id. Raises `CaseError` if one cannot be read.
 
-    With `json`, a row for that error is printed first.
+    With `json`, that error is also printed as a row of JSON.
     """
     files = _find_by_id(name) or case_files(name)
     cases = []
@@ -210,7 +215,7 @@ def read_one_case(name: Path, ops: str | None = None, json: bool = False) -> Cas
 
 
 def _find_by_id(name: Path) -> list[Path]:
-    """Return the files in the default folder whose id is `name`. Return none if `name` is a path that exists."""
+    """Return the files in the default folder whose id is `name`. The list is empty if `name` is an existing path."""
     folder = capture_folder()
     if not folder.is_dir() or name.exists():
         return []

@@ -1,7 +1,7 @@
-"""`optrace show`: printing all that a case says, and statistics of its values.
+"""`optrace show`: printing everything that a test case says, and statistics of its values.
 
-A case's *usage* is how often it was called and from which *site* (file and line), as the call logs say. A *gap* is some
-calls that are missing from those logs. docs/formats.md describes each of the fields that are printed.
+A case is one saved call of an op. Its *usage* is how often the recorded program made that call, and from which *site*
+(file and line), as the program's logs say. A *gap* is a group of calls that are missing from those logs.
 """
 
 from collections.abc import Iterator
@@ -28,17 +28,25 @@ from optrace.store.log.logged_call import shorten_site
 from optrace.store.log.runs import find_log_folder
 
 # The fields of a case, and of a tensor, that the text shows only if they are set.
-_OPTIONAL_CASE_FIELDS = ("source", "state", "criteria", "meta", "random", "uninitialised", "world_size")
+_OPTIONAL_CASE_FIELDS = (
+    "source",  # the function that was recorded
+    "state",  # each framework's settings, such as autocast
+    "criteria",  # limits on the error
+    "meta",  # free-form notes
+    "random",  # whether the op draws random numbers
+    "uninitialised",  # whether the op returns uninitialised memory
+    "world_size",  # how many processes make the call together
+)
 _OPTIONAL_TENSOR_FIELDS = (
-    "offset",
-    "group",
-    "layout",
-    "onchip_dtype",
+    "offset",  # in bytes
+    "group",  # the tensor whose storage it shares
+    "layout",  # the names of its axes, such as "NCHW"
+    "onchip_dtype",  # the dtype in which a kernel computes
     "quantisation",
-    "role",
-    "real",
-    "traits",
-    "distribution",
+    "role",  # whether the call reads it, writes it, or uses it as scratch space
+    "real",  # whether it needs its recorded values, because random ones would be invalid, as with indices
+    "traits",  # the framework's flags, such as "requires_grad"
+    "distribution",  # how to draw random values for it
     "criteria",
 )
 
@@ -111,8 +119,10 @@ def _tensor_row(case: Case, name: str, tensor: Tensor) -> dict[str, Any]:
     # msgspec leaves out fields that have their default values, but these four are always wanted.
     row |= {"dtype": tensor.dtype, "shape": tensor.shape, "strides": tensor.element_strides, "device": tensor.device}
     if tensor.has_values:
-        # The statistics count a broadcast element only once.
+        # A case may keep only the rows that its call touches. `cut_to_touched_rows` describes the part that is kept.
+        # `in_memory_order` shrinks each broadcast axis to size 1, so the statistics count each element only once.
         stored_elements = in_memory_order(case.read_tensor(name, tensor), tensor.cut_to_touched_rows)
+        # PyTorch can flag a tensor as conjugated or negated without changing its memory.
         row["statistics"] = summarise_array(apply_conj_and_neg_flags(stored_elements, tensor))
     else:
         row["omitted"] = tensor.stored_values.omitted  # the reason why the values were not kept
@@ -144,7 +154,7 @@ def _format_tensor(tensor: Tensor, row: dict[str, Any]) -> Iterator[str]:
         yield "      2^31 elements or more: too many for 32-bit indices"
     if tensor.touched_rows is not None:
         yield f"      only the {len(tensor.touched_rows):,} rows that Arg(rows=...) names are kept"
-    if tensor.unsupported:
+    if tensor.unsupported:  # This is the reason why optrace cannot build such a tensor.
         yield f"      cannot be replayed: it is {tensor.unsupported}"
     if tensor.has_values:
         yield "      " + "  ".join(f"{name} {_format_number(value)}" for name, value in row["statistics"].items())

@@ -1,12 +1,9 @@
-"""`optrace stress`: judging a kernel on unfriendly calls that are derived from the recorded ones.
+"""`optrace stress`: judging a kernel on difficult calls that are derived from the recorded ones.
 
-A *family* is one way to derive calls, such as other sizes. A *try* is one derived call, or one sequence of calls, that
-the kernel got. A *fault* is a wrong value, a write out of bounds, a crash or a hang. A *limit* is a valid call on which
-the kernel raises.
-
-An `OpStressTest` is the stress test of one op, and a `FamilyResult` is what one family found for that op. A
-`ReplayOptions` holds the options for running the kernel. A *tap* is a case that only records a value, and has nothing
-to run.
+A *family* is one way to derive calls, such as giving them other sizes. A *try* is one derived call, or one sequence of
+calls, that the kernel got. A *fault* is a wrong value, a write out of bounds, a crash or a hang. A *limit* is a valid
+call on which the kernel raises. A `FamilyResult` is what one family found for one op, and its `verdict` has the overall
+status and its reason. A *tap* is a recorded case that only holds a value, and has no op to run.
 """
 
 import sys
@@ -66,7 +63,7 @@ def command(
     cases_by_op = group_by_op(selection.runnable_cases())  # Taps are left out.
     results: list[FamilyResult] = []
     with stdout_to_stderr_if(json):
-        for op_results in _stress(cases_by_op, replay_options, settings, 0 if no_isolate else jobs):
+        for op_results in _stress(cases_by_op, replay_options, settings, workers=0 if no_isolate else jobs):
             save_faults(op_results, output, selection.path, replay_options, settings)
             if not json:
                 _print_faults(op_results)
@@ -86,24 +83,27 @@ def command(
 
 
 def _stress(
-    ops: list[list[Case]], replay_options: ReplayOptions, settings: StressSettings, workers: int
+    cases_by_op: list[list[Case]], replay_options: ReplayOptions, settings: StressSettings, workers: int
 ) -> Iterator[list[FamilyResult]]:
     """Yield the results of each op. With no workers, the kernels run in this process."""
     if not workers:
         runner = InProcessRunner(Executor(replay_options))  # The executor imports the user's modules, and runs cases.
-        yield from (OpStressTest(cases, runner, settings).run() for cases in ops)
+        yield from (OpStressTest(cases, runner, settings).run() for cases in cases_by_op)
         return
-    with _progress_bar(len(ops)) as report:
-        for results in stress_in_workers(ops, replay_options, settings, workers, on_try=lambda op: report(op, 0)):
-            report(results[0].op, 1)
+    with _progress_bar(len(cases_by_op)) as report:
+        for results in stress_in_workers(cases_by_op, replay_options, settings, workers, lambda op: report(op, False)):
+            report(results[0].op, True)
             yield results
 
 
 @contextmanager
-def _progress_bar(op_count: int) -> Iterator[Callable[[str, int], None]]:
-    """Give a function that takes an op and a number of newly finished ops, and shows them if stderr is a terminal."""
+def _progress_bar(op_count: int) -> Iterator[Callable[[str, bool], None]]:
+    """Show a progress bar if stderr is a terminal. The context gives a function `report(op, is_op_finished)`.
+
+    Call that function with False after each try, and with True when the op is finished.
+    """
     if not sys.stderr.isatty():
-        yield lambda op, finished: None
+        yield lambda op, is_op_finished: None
         return
     from rich.console import Console
     from rich.markup import escape
@@ -114,15 +114,17 @@ def _progress_bar(op_count: int) -> Iterator[Callable[[str, int], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("stressing", total=op_count)
 
-        def report(op: str, finished: int) -> None:
-            tries[op] += 1 - finished
-            bar.update(task, advance=finished, description=f"{escape(ascii(op)[1:-1])}: try {tries[op]:,}")
+        def report(op: str, is_op_finished: bool) -> None:
+            if not is_op_finished:
+                tries[op] += 1
+            printable_op = escape(ascii(op)[1:-1])  # The slice removes the quotes that `ascii` adds.
+            bar.update(task, advance=int(is_op_finished), description=f"{printable_op}: try {tries[op]:,}")
 
         yield report
 
 
 def _print_faults(results: list[FamilyResult]) -> None:
-    """Print the faults of one op. One that several families share is printed once."""
+    """Print the faults of one op. A fault that several families found is printed once."""
     families_by_fault: dict[tuple[str, str, str], list[str]] = {}
     for result in results:
         if result.fault:
@@ -174,7 +176,7 @@ def _format_cell(result: FamilyResult) -> str:
 def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
     families_by_reason: dict[str, list[str]] = {}
     for result in results:
-        if result.warning:
+        if result.warning:  # It names something that optrace could not try or confirm.
             families_by_reason.setdefault(result.warning, []).append(result.family)
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         elif result.verdict.status in ("ran", "skipped") and not result.limits:
@@ -189,10 +191,11 @@ def _print_reasons_for_not_trying(results: list[FamilyResult]) -> None:
 
 def _row_of_unreadable(verdict: Verdict) -> dict[str, object]:
     """Return the `--json` row for a file that could not be read."""
-    return FamilyResult(op="", family="", untried=verdict).row()
+    return FamilyResult(op="", family="", untried=verdict).row()  # `untried` says why nothing could be tried.
 
 
 def _verdict_for_junit(result: FamilyResult, strict: bool) -> Verdict:
+    """Return the family's verdict, named after the family. It becomes "fail" if `--strict` fails the family."""
     verdict = replace(result.verdict, id=result.family)
     return replace(verdict, status="fail", cause="") if result.fails(strict) and not result.fault else verdict
 

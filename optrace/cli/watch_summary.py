@@ -1,11 +1,13 @@
-"""What `optrace watch` prints once its program has ended: replay's summary, any crash, and the next command to run.
+"""What `optrace watch` prints once its program has ended: a table of results, any crash, and the next command to run.
 
-A *run* is one execution of the program, with all its processes. Its *scope* is the steps, modules and ranks that the
-user chose. A *fatal call* is one during which a process died. `results.tallies` has each verdict, with the number of
-calls that got it.
+A *run* is one execution of the program, with all its processes. Its *scope* is the steps (turns of its main loop),
+modules and ranks (processes) that the user chose to watch. A *verdict* is the result of judging one call, and
+`results.tallies` has each verdict with the number of calls that got it. A *fatal call* is one during which a process
+died.
 
-The *leader* is the process that gives a run's summary. Its `run_summary` holds counts that tell how steps were counted,
-and what the scope chose. The other processes pass their counts to it through the files of `child_counts`.
+The program may also record its calls, which it does if `settings.mode` is not 0. A recording has its own summary, which
+one *summary process* prints at exit. `run_summary` holds the counts for it, and the other processes send their counts
+through the files of `child_counts`.
 """
 
 import os
@@ -17,8 +19,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from optrace.cli.output import say
+from optrace.cli.recording_hint import recording_command
 from optrace.cli.replay_summary import VerdictSummary
-from optrace.cli.watch_hints import recording_command
 from optrace.live.live_call import PlaceInProgram
 from optrace.live.options import WatchOptions
 from optrace.live.reporting.crash_note import collect_fatal_calls
@@ -40,8 +42,10 @@ class WatchedRun:
         self._settings = Settings.read(environ)
         self._run = environ[identity.RUN_VARIABLE]
         environ["GEN_CASE_DIR"] = self._settings.dir
+        # This process becomes the summary process, unless it has inherited one. The program learns where to send
+        # counts.
         environ[child_counts.FOLDER_VARIABLE] = child_counts.join_run()
-        if self._settings.mode:  # Calls are recorded too, and as their leader this process gives that summary at exit.
+        if self._settings.mode:  # Calls are recorded too, so the recording's summary must be printed at exit.
             run_summary.add_settings(self._settings)
 
     def summarise(self) -> int:
@@ -55,17 +59,23 @@ class WatchedRun:
         if not results.tallies and self._is_rank_left_out():
             return 0
         summary = VerdictSummary(
-            _shortened(results.tallies), "call", hint_after_omissions="", shows_op_coverage=bool(self._options.impl)
+            _with_short_texts(results.tallies),
+            noun="call",
+            hint_after_omissions="",
+            shows_op_coverage=bool(self._options.impl),  # `impl` has the modules with the user's kernels.
         )
         with redirect_stdout(sys.stderr):
             summary.print()
-            lines = [*summary.notes([], strict=False), *scope_lines, *self._next_steps(results, fatal_calls)]
+            lines = [*summary.notes(conflicts=[], strict=False), *scope_lines, *self._advice(results, fatal_calls)]
             for line in lines:
                 say(line)
         return results.exit_status
 
     def _describe_scope(self) -> list[str]:
-        """Return lines on how steps were counted and on what was chosen, unless a recording's summary has them."""
+        """Return lines that say how steps were counted, and what the user chose to watch.
+
+        Return no lines if the recording's summary will have them, or if another process is the summary process.
+        """
         if self._settings.mode or not child_counts.is_summary_process():
             return []
         for entries in child_counts.collect_from_children():
@@ -73,13 +83,14 @@ class WatchedRun:
         return [f"optrace: {line}" for line in describe_scope()]
 
     def _is_rank_left_out(self) -> bool:
-        """Return whether a launcher started this command as one rank, and `--ranks` chose others."""
+        """Return whether this command runs as one rank of a distributed job, and `--ranks` chose only others."""
         chosen = self._settings.scope.ranks
         return bool(chosen) and identity.has_rank() and identity.rank() not in chosen
 
-    def _next_steps(self, results: WatchResults, fatal_calls: list[LoggedCall]) -> Iterator[str]:
+    def _advice(self, results: WatchResults, fatal_calls: list[LoggedCall]) -> Iterator[str]:
         """Yield advice on what to run next."""
-        if not (results.tallies or self._settings.scope):  # The lines on the scope say if a choice is the cause.
+        # If the user chose a scope, that may be why no call was seen, and `_describe_scope` has said so.
+        if not (results.tallies or self._settings.scope):
             yield "watch saw no calls: decorate a function with @optrace.op, or pass --hook torch"
         for call in fatal_calls:
             yield f"record the values of {call.begin.op}: {recording_command(call)}"
@@ -92,14 +103,16 @@ class WatchedRun:
         path = shorten_site(failure.path)  # relative to the working directory
         if not self._options.compares_values:
             return ["optrace", "show", path]  # Results were only searched for NaNs.
-        words = ["optrace", "replay", path, *self._module_options()]
+        words = ["optrace", "replay", path, *self._kernel_options()]
         case = read_logged_case(failure.path)
         if failure.is_in_backward and case is not None and not self._options.ref:
-            # A case has no gradients, so replay needs the program's function. `source` names it as `module:function`.
+            # The gradient was wrong. A saved case has no gradients, so the program's own function must be the reference
+            # that gives the right ones. `source` names that function as `module:function`.
             words += ["--ref", case.record.source.partition(":")[0]]
         return words
 
-    def _module_options(self) -> Iterator[str]:
+    def _kernel_options(self) -> Iterator[str]:
+        """Yield the words of the options `--impl`, `--ref` and `--criteria` that this command was given."""
         for option, names in (("--impl", self._options.impl), ("--ref", self._options.ref)):
             for name in map(str, names):
                 yield from (option, os.path.relpath(name) if os.path.isabs(name) else name)
@@ -107,8 +120,11 @@ class WatchedRun:
             yield from ("--criteria", self._options.criteria)
 
 
-def _shortened(tallies: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
-    """Return the verdicts with relative paths. If some ops are implemented, all others get the same reason."""
+def _with_short_texts(tallies: list[tuple[Verdict, int]]) -> list[tuple[Verdict, int]]:
+    """Return the tallies with relative paths, and with shorter reasons.
+
+    If the user's modules have a kernel for any op, the verdicts of all ops without a kernel get one common reason.
+    """
     implemented_ops = {verdict.op for verdict, _ in tallies if verdict.cause != "not implemented"}
     shortened = []
     for verdict, calls in tallies:

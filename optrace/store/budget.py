@@ -55,7 +55,8 @@ def file_cost(name: str, size: int) -> int:
 def _ceilings(limit: int) -> list[int]:
     """Return a limit for each `WritePriority`: the most bytes that the run may have spent after such a write."""
     usable = max(limit, _MIN_LIMIT) - _UNCOUNTED_BYTES
-    usable -= usable // 64  # for the rest of the ledger, and for the blocks in which the file system indexes large files
+    # for the rest of the ledger, and for the blocks in which the file system indexes large files
+    usable -= usable // 64
     for_history = usable - min(max(usable // 8, _MIN_RESERVE), _MAX_RESERVE)
     for_values = for_history - min(usable // 8, _MAX_RESERVE)
     return [for_values if limit >= _MIN_LIMIT else 0, for_history, usable]

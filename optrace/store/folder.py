@@ -56,7 +56,8 @@ class UnfinishedCase(msgspec.Struct, gc=False):
     file: ReopeningFile
     head: bytes
     cost: int  # the bytes of disk that have been charged to the budget for it
-    # If this is false, the disk limit is reached. The file then exists only to show a crash, and is deleted after the call.
+    # If this is false, the disk limit is reached. The file then exists only to show a crash, and is deleted after the
+    # call.
     is_within_limit: bool
 
 
@@ -98,7 +99,7 @@ class CaseFolder:
             self._case_sizes.clear()
 
     def check_for_deletion(self) -> None:
-        """Start a new log if the log was deleted. If the cases were deleted too, give their space back to the budget."""
+        """Start a new log if the log was deleted. If the cases were deleted too, release their disk space."""
         # The schedule says when to check next. A fuller folder takes longer to delete, so it is checked less often.
         self.log.schedule.note_folder_size(len(self._case_sizes))
         were_cases_deleted = self.log.replace_if_lost()
@@ -200,8 +201,8 @@ class CaseFolder:
     def finish_case(self, case: UnfinishedCase, case_id: str, head: bytes, tail: bytes) -> bool:
         """Add the tail to an unfinished case, and give it its final id. Return False if the limit has no room for it.
 
-        `head` may differ from the head on disk, by declaring a newer version of the format. Raises `FileNotFoundError` if the case was
-        deleted while its call ran.
+        `head` may differ from the head on disk, by declaring a newer version of the format. Raises `FileNotFoundError`
+        if the case was deleted while its call ran.
         """
         name = case.name
         path = f"{name.op_folder}/{case_id}.json"

@@ -81,7 +81,7 @@ def decode(tensor: Tensor, name: str, case: Path) -> Array:
 
 
 def stat_value_file(tensor: Tensor, case: Path) -> os.stat_result | None:
-    """Return `os.stat` of a tensor's value file, or None if it names none. Raises `CaseError` if the file is missing."""
+    """Return `os.stat` of a tensor's value file, or None if it has none. Raises `CaseError` for a missing file."""
     stored = tensor.stored_values
     if stored.file is None:
         return None

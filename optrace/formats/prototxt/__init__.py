@@ -1,1 +1,1 @@
-"""Reading and writing the prototxt cases of Cambricon's mlu-ops, which are in protobuf's text format."""
+"""Reading and writing prototxt files: the test cases of Cambricon's mlu-ops library, in protobuf's text format."""

@@ -21,7 +21,9 @@ from optrace.model.distributions import Gaussian, MluOpsUniform
 _DEFAULT_SEED = 23  # the default in mlu-ops' schema
 
 
-def read_distribution(tensor_block: TextBlock, dtype: str, needs_random_values: bool) -> MluOpsUniform | Gaussian | None:
+def read_distribution(
+    tensor_block: TextBlock, dtype: str, needs_random_values: bool
+) -> MluOpsUniform | Gaussian | None:
     """Return a tensor's distribution, or None if it has none that optrace can draw.
 
     `tensor_block` is the parsed `input` or `output`. An unsupported distribution is an error only if the tensor

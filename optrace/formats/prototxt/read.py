@@ -33,7 +33,9 @@ from optrace.store.text_errors import NOT_UTF8_CAUSE, first_byte_not_utf8, line_
 # How similar a block's name must be to another to count as its misspelling. It is high, since all end with "_param".
 _LEAST_BLOCK_SIMILARITY = 0.9
 _NO_STORED_OUTPUT = StoredValues(omitted="the case stores no outputs; pass --ref")
-_CPU_BASELINE_REASON = "the case's baseline is CPU, so its stored outputs are not used; pass --ref, or give it device: GPU"
+_CPU_BASELINE_REASON = (
+    "the case's baseline is CPU, so its stored outputs are not used; pass --ref, or give it device: GPU"
+)
 
 
 def read_prototxt(path: Path) -> Case:

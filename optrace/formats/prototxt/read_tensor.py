@@ -163,7 +163,7 @@ def _read_listed_elements(block: TextBlock, field: str, tensor: Tensor, element_
     """
     # A scalar is one listed number. A complex element is two scalars, and so is an int31.
     scalars = read_scalars(block, field, tensor.dtype)
-    scalars_per_element = 1 if scalar_type(tensor.dtype) == tensor.dtype else 2 
+    scalars_per_element = 1 if scalar_type(tensor.dtype) == tensor.dtype else 2
     needed_count = element_count * scalars_per_element
     is_acceptably_short = block.name == "input" and _lacks_only_last_rows(tensor, scalars.size, needed_count)
     if scalars.size != needed_count and not is_acceptably_short:

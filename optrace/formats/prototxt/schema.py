@@ -1,7 +1,8 @@
 """The field names and enum values that a prototxt may have. A prototxt is a test case of Cambricon's mlu-ops library.
 
 A *remark* is something that a prototxt says and optrace does not act on. It is kept so that it can be written back if
-the case is exported. A *block* is a name and its fields in braces. *Params* are the op's arguments that are not tensors.
+the case is exported. A *block* is a name and its fields in braces. *Params* are the op's arguments that are not
+tensors.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Reading and writing the fields that list a tensor's values in a prototxt, which is a test case in protobuf's text format.
+"""Reading and writing the fields that list a tensor's values in a prototxt (a test case in protobuf's text format).
 
 `value_f` has floats as decimal numbers, and `value_h` has the bits of any dtype in hex. `value_i`, `value_l`,
 `value_ui` and `value_ul` have integers, or the bits of floats.

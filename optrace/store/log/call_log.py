@@ -101,7 +101,7 @@ class CallLog:
     def _read_blocks(self) -> Iterator[list[CallBegin | CallEnd]]:
         """Yield the lines after the header, in lists. Yielding each line by itself would be slow for a long log."""
         overview = LogOverview(self.path.stat().st_size - len(_read_first_line(self.path)))
-        latest_begin_time = 0 
+        latest_begin_time = 0
         scope = self.header.scope or RecordedScope()  # the steps, modules and ranks that the user chose to record
         for block in read_blocks(self.path, decode_call_line, overview.add_bad_line):
             lines = [line for line in block if type(line) is not LogHeader]

@@ -40,7 +40,7 @@ class LoggedProcess(NamedTuple):
     folder: str | None = None  # the `gen_case` folder that has its cases
 
     def case_path(self, op: str, case_id: str | None) -> str | None:
-        """Return the path of a case that this process logged. Any folder in the id is ignored, since it is untrusted."""
+        """Return the path of a case that this process logged. For safety, any folder in the id is ignored."""
         return _case_path(self.folder, op, case_id) if case_id else None
 
 

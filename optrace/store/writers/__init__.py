@@ -1,1 +1,1 @@
-"""The files that a recording process writes while the program runs: its logs, and the values of its cases."""
+"""Writing the files of a program that is being recorded: the logs of its calls, and the values of its tensors."""

@@ -164,7 +164,9 @@ class EventLogWriter:
         except OSError:
             return False
         is_same_file = status.st_ino == self._inode and status.st_dev == self._device
-        return is_same_file and status.st_size >= self._known_size and (status.st_nlink > 0 or not self._is_regular_file)
+        return (
+            is_same_file and status.st_size >= self._known_size and (status.st_nlink > 0 or not self._is_regular_file)
+        )
 
     def _open(self) -> None:
         self._close_descriptor()

@@ -1,7 +1,8 @@
-"""The command to suggest for a call during which a process of `optrace watch` died.
+"""Suggesting a command that records the input values of a call during which a program died.
 
-Only the call's signature is on disk, so the user has to record its values, which `--mode 2` does. A `LoggedCall` has
-the log's entry for the `begin` of the call, and the `process` that made it.
+`optrace watch` saves only the op, shapes and dtypes of a running call. To reproduce a crash, the user has to run the
+program again with `--mode 2`, which saves the values too. A `LoggedCall` has `begin`, the line that was logged before
+the call ran, and `process`, the process that made the call.
 """
 
 import shlex
@@ -24,9 +25,13 @@ def recording_command(call: LoggedCall) -> str:
 
 
 def _hook_option(call: LoggedCall) -> list[str]:
-    """Return the `--hook` option that the call needs in order to be seen, if it is a framework's own op or a layer."""
-    for framework in adapters.supported_frameworks("builtins"):
+    """Return the words of the `--hook` option that is needed to record this call, or an empty list if none is.
+
+    `--hook torch` records all of PyTorch's built-in ops, for example, and `--hook modules` records each `nn.Module`.
+    """
+    for framework in adapters.supported_frameworks("builtins"):  # the frameworks whose built-in ops optrace knows
         if adapters.builtin_ops(framework).owns(call.begin.op):
             return ["--hook", framework]
     case = read_logged_case(call.case_path)
-    return ["--hook", "modules"] if case is not None and layer_or_tap_kind(case.record) == "layer" else []
+    is_module_call = case is not None and layer_or_tap_kind(case.record) == "layer"
+    return ["--hook", "modules"] if is_module_call else []
