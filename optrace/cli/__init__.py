@@ -43,8 +43,7 @@ def main() -> None:
         sys.exit(0)
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
     # The `GEN_CASE*` environment variables turn recording on, and may still be set in the user's shell. This stops any
-    # recording in this process, and removes the variables. Only `run` and `watch` keep them, for the program they
-    # start.
+    # recording in this process, and removes the variables. Only `run` and `watch` keep them, for their program.
     stop_without_summary(keep_variables=chosen in ("run", "watch"))
     # A program under `optrace watch` may have started this command. The command's own calls must not be watched.
     os.environ.pop(WATCH_VARIABLE, None)

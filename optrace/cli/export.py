@@ -1,8 +1,7 @@
 """`optrace export`: copying chosen test cases to another folder, in optrace's format or as prototxt.
 
 A *prototxt* is the format of the mlu-ops library's test cases. A *note* names something that a copy loses. A
-*signature* is one op with one set of shapes, dtypes and other arguments. Its cases differ only in their tensors'
-values.
+*signature* is one op with one set of shapes, dtypes and other arguments. Its cases differ only in their values.
 """
 
 from collections import Counter

@@ -62,8 +62,7 @@ class SelectedCases:
         self._tap_count = 0
         self._scope_filter = ScopeFilter(scope)
         if run is not None or scope:
-            # Keep the cases that were called. Also keep paths such as dangling links, so that their errors are
-            # reported.
+            # Keep the cases that were called. Also keep paths such as dangling links, so that they are reported.
             self.files = [file for file in self.files if file.stem in self.usage.calls or not file.is_file()]
             self._report_deleted_cases()
         if scope:

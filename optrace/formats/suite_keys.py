@@ -12,8 +12,7 @@ from collections.abc import Collection, Mapping
 from optrace.formats.located_json import LocatedObject
 from optrace.formats.spelling import intended_name
 
-# Misspellings of these keys are not looked for. The first two only name the case, and a missing "operation" is an
-# error.
+# Misspellings of these keys are not looked for. The first two only name the case, and "operation" is required.
 _LABEL_KEYS = ("case_index", "case_name", "operation")
 _ENTRY_KEYS = ("input_tensors", "output_tensors", "params", "view_shape", "tile_shape")
 _TENSOR_KEYS = ("name", "shape", "dtype", "data_range", "format", "tensor_format", "need_trans")

@@ -39,8 +39,7 @@ class Case:
     record: Record  # the content of the case's file
     path: Path
     id: str  # only a label: in optrace's own format, the file's name without its suffix
-    # Whether the case comes from a suite: a JSON file that lists many cases. If so, having no kernel for it is an
-    # error.
+    # Whether the case comes from a suite: a JSON file that lists many cases. If so, it must have a kernel.
     in_suite: bool = False
     source: ValueSource = FOLDER_VALUES  # where the values of its tensors are read from
 
@@ -120,8 +119,7 @@ class Case:
     def save(self, root: Path, encoding: values.Encoding = "auto") -> "Case":
         """Write a copy of the case, and of its value files, to `root/<op>/`. Return the copy.
 
-        `encoding` says whether values are written as numbers, as hex or in value files. With "auto", their size
-        decides.
+        `encoding` says whether values are written as numbers, as hex or in value files. "auto" chooses by size.
         """
         record, value_files = self.encode_values(encoding)
         return _write_case(record, value_files, root / safe_name(self.op))

@@ -177,8 +177,7 @@ def _read_regular_file(path: str) -> bytes:
     """Return a file's bytes. Raises `CaseError` for any other kind of file, since a pipe could block for ever."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        # The search for cases passes on each folder that it cannot list. Listing it again raises the error that says
-        # why.
+        # The search for cases passes on each folder that it cannot list. Listing it again raises the reason.
         os.listdir(path)
     if not stat.S_ISREG(status.st_mode):
         raise CaseError(f"{path}: not a regular file")

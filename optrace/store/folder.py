@@ -56,8 +56,7 @@ class UnfinishedCase(msgspec.Struct, gc=False):
     file: ReopeningFile
     head: bytes
     cost: int  # the bytes of disk that have been charged to the budget for it
-    # If this is false, the disk limit is reached. The file then exists only to show a crash, and is deleted after the
-    # call.
+    # If this is false, the disk limit is reached. The file is only there to show a crash, and is deleted later.
     is_within_limit: bool
 
 
