@@ -88,17 +88,17 @@ def non_finite_figures(tensor: torch.Tensor) -> NonFiniteFigures:
 
 
 def relative_errors(actual: torch.Tensor, expected: torch.Tensor) -> RelativeErrors:
-    """Return the largest error share, the mean error share, and the largest absolute error.
+    """Return the largest and the mean relative error, and the largest absolute error.
 
-    An element's *error share* is its error divided by its expected magnitude, or by the typical magnitude around it if
-    that is larger. The tensors must have elements, and the same real float dtype, shape and device.
+    An element's *relative error* is its error divided by its expected magnitude, or by the typical magnitude around it
+    if that is larger. The tensors must have elements, and the same real float dtype, shape and device.
     """
     actual, expected = _as_wide_floats(actual), _as_wide_floats(expected)
     is_equal = (actual == expected) | (actual.isnan() & expected.isnan())
     errors = (actual - expected).abs_().masked_fill_(is_equal, 0)
     magnitudes = expected.abs()
-    shares = (errors / torch.maximum(magnitudes, _typical_magnitudes(magnitudes))).masked_fill_(is_equal, 0)
-    return RelativeErrors(*torch.stack([shares.max(), shares.mean(), errors.max()]).tolist())
+    relative = (errors / torch.maximum(magnitudes, _typical_magnitudes(magnitudes))).masked_fill_(is_equal, 0)
+    return RelativeErrors(*torch.stack([relative.max(), relative.mean(), errors.max()]).tolist())
 
 
 def _as_wide_floats(tensor: torch.Tensor) -> torch.Tensor:

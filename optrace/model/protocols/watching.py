@@ -14,8 +14,9 @@ from optrace.model.protocols.tensors import Function
 class RelativeErrors(NamedTuple):
     """How far a tensor is from the expected one.
 
-    An element's *share* is its error divided by its expected size. If the values around the element are usually larger,
-    the error is divided by their size. If only one tensor has a NaN or an Inf at some place, no field is finite.
+    An element's *relative error* is its error divided by its expected size. If the values around the element are
+    usually larger, the error is divided by their size. If only one tensor has a NaN or an Inf at some place, no field
+    is finite.
     """
 
     largest_relative_error: float
