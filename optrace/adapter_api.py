@@ -2,8 +2,8 @@
 
 An adapter is a module that teaches optrace the tensors of one framework. *Capture* is the recording of calls.
 
-This module is public, and docs/adapters.md describes each name. The adapters that ship with optrace use nothing
-else, so any other adapter can do all that they do. Importing this module imports NumPy.
+This module is public. The adapters that ship with optrace use nothing else, so any other adapter can do all that they
+do. Importing this module imports NumPy.
 """
 
 from msgspec.structs import replace
@@ -24,31 +24,31 @@ from optrace.runtime.layers.compiled import report_compiled_op
 from optrace.runtime.stack import paused
 
 __all__ = [
-    "DTYPES",
-    "BoundedCache",
-    "Constant",
+    "DTYPES",  # the dtypes that optrace knows, by name
+    "BoundedCache",  # a dict that is emptied when it is full
+    "Constant",  # With `Gaussian` and `Uniform`, it says how the values of a tensor are generated.
     "DType",
     "Gaussian",
-    "JsonNode",
-    "LayerOp",
-    "MissingDtype",
-    "Op",
-    "TapOp",
-    "Trait",
+    "JsonNode",  # one argument, in the JSON form that a case stores
+    "LayerOp",  # an `Op` for a class of layers, such as an `nn.Module`, whose inner ops are recorded too
+    "MissingDtype",  # the error that an adapter raises if its device lacks a dtype
+    "Op",  # an operator's name and parameters, and hints about its arguments
+    "TapOp",  # an `Op` that computes nothing, and only records one value
+    "Trait",  # a flag in the description of a tensor, such as "readonly"
     "Uniform",
-    "dtype_named",
+    "dtype_named",  # finds the `DType` for a spelling such as "fp16"
     "is_capture_on",
     "is_keeping_values",
-    "numpy_dtype",
-    "op_of_function",
-    "paused",
-    "replace",
-    "report_compiled_op",
+    "numpy_dtype",  # finds NumPy's dtype for the name of a `DType`
+    "op_of_function",  # makes an `Op` with the parameters of a Python function
+    "paused",  # a `with` block in which this thread records nothing
+    "replace",  # copies the description of a tensor or of a call, with some fields changed
+    "report_compiled_op",  # counts an op as missed, because a compiler is tracing it
     "report_missed_calls",
-    "return_unchanged",
+    "return_unchanged",  # the function that is recorded as the call of a `TapOp`
     "tensor_names",
-    "view_elements",
-    "with_inline_values",
+    "view_elements",  # views raw bytes as a NumPy array with the dtype, shape and strides of a tensor's description
+    "with_inline_values",  # copies a tensor's description, and puts a small array's values into the copy
 ]
 
 

@@ -80,7 +80,7 @@ def _report_exit_status(cases: list[TimedCase]) -> int:
         complaints.append("nothing was timed")
     for complaint in complaints:
         complain(complaint)
-    if any(case.verdict.fails_the_run() for case in cases):
+    if any(case.verdict.fails_the_command() for case in cases):
         return 1
     return 2 if complaints else 0
 

@@ -14,7 +14,7 @@ from optrace.model.errors import did_you_mean
 from optrace.model.mask import OpMask
 from optrace.model.scope.matching import ScopeFilter
 from optrace.model.scope.modules import forward_path
-from optrace.model.scope.numbers import SIGNAL
+from optrace.model.scope.numbers import SIGNAL_ENTRY
 from optrace.store.log.recorded_scope import RecordedScope
 
 
@@ -83,7 +83,7 @@ def _place_getters(a: RecordedScope, b: RecordedScope) -> Iterator[Callable[[Rec
 
     A function is yielded only if the two runs may have been recorded with different choices for that kind of place.
     """
-    if a.steps != b.steps or SIGNAL in a.steps:  # With `--steps signal`, the time of a signal chooses the steps.
+    if a.steps != b.steps or SIGNAL_ENTRY in a.steps:  # With `--steps signal`, the time of a signal chooses the steps.
         yield lambda call: call.step
     if a.modules != b.modules:
         # `forward_path` removes the suffix that a module's path has in the backward pass.

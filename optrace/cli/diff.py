@@ -32,7 +32,7 @@ from optrace.diagnose.call_kinds import can_pair_calls
 from optrace.diagnose.compact_calls import CallSelection, RecordedCall, list_runs, select_run
 from optrace.diagnose.diff.compare_runs import compare_runs
 from optrace.diagnose.diff.findings import AGREEING_KINDS, ComparedCall
-from optrace.diagnose.pairing.comparison import compare_tensors, tabulate_calls
+from optrace.diagnose.pairing.comparison import compare_tensors, compare_tensors_of_paired_calls
 from optrace.diagnose.pairing.curve import CurvePoint
 from optrace.model.criteria import Criteria, parse_criteria
 from optrace.model.errors import UsageError
@@ -144,7 +144,7 @@ def _diff_calls(runs: _SelectedRuns, criteria: Criteria, output: _DiffOutput) ->
     if output.table or output.html:
         compared_calls = list(compared_calls)
         # The table has a row for each tensor, even though calls were compared.
-        points = tabulate_calls(runs.calls_a, runs.calls_b, compared_calls).points
+        points = compare_tensors_of_paired_calls(runs.calls_a, runs.calls_b, compared_calls).points
     if output.json and not output.table:
         print_json(_json_rows(compared_calls, summary))
     else:

@@ -80,8 +80,8 @@ class DiffSummary:
         """Count a call's finding. If it corrects an earlier finding about that call, remove that from the counts."""
         kind = compared.finding.kind
         self._counts[kind] += 1
-        if compared.finding.corrected_kind:  # the kind of the earlier finding
-            self._counts -= Counter([compared.finding.corrected_kind])
+        if compared.finding.replaced_kind:  # the kind of the earlier finding
+            self._counts -= Counter([compared.finding.replaced_kind])
         if compared.finding.has_values:  # Some calls, such as allocations, have no values to compare.
             self._has_compared_values = True
         self._first_by_kind.setdefault(kind, compared)

@@ -39,7 +39,7 @@ _LABEL_BY_STATUS = {
 }
 _EXPLANATION_BY_STATUS = {
     "random": "It draws random numbers: seed both runs alike.",
-    "cause": "The error that came in does not explain its error.",
+    "cause": "It differs more than the difference of its inputs explains.",
     "inputs": "The runs were given other inputs.",
     "inherited": "It inherits a difference from outside the selected calls.",
     "drift": "Rounding or quantisation has grown too large here, and could explain all that differs.",

@@ -103,7 +103,7 @@ class VerdictSummary:
         failed_only_by_strict = sum(
             count
             for verdict, count in self.counted_verdicts
-            if verdict.fails_the_run(strict) and not verdict.fails_the_run()
+            if verdict.fails_the_command(strict) and not verdict.fails_the_command()
         )
         if failed_only_by_strict:
             yield f"--strict fails {format_count(failed_only_by_strict, self.noun)} whose values were not compared."
@@ -115,7 +115,7 @@ class VerdictSummary:
             yield f"Conflict: {first} and {second} have equal inputs and different outputs."
         if len(conflicts) > _CONFLICTS_SHOWN:
             yield f"... and {format_count(len(conflicts) - _CONFLICTS_SHOWN, 'more conflict')}."
-        if not any(verdict.status == "pass" or verdict.fails_the_run() for verdict in verdicts):
+        if not any(verdict.status == "pass" or verdict.fails_the_command() for verdict in verdicts):
             yield "Nothing was compared."
 
     def _describe_common_notes(self) -> Iterator[str]:

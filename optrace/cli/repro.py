@@ -34,5 +34,5 @@ def command(
     if json:
         print_json([verdict.json_row() | {"path": str(script)}])
     else:
-        outcome = "It shows the failure" if verdict.fails_the_run() else "It shows no failure here"
+        outcome = "It shows the failure" if verdict.fails_the_command() else "It shows no failure here"
         say(f"Wrote {script}. {outcome}:", f"  {verdict.with_headline(verdict.status.upper())}")

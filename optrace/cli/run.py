@@ -92,7 +92,7 @@ def program_environment(hooks: list[str], patches: list[str], **settings: object
     environ[identity.RUN_VARIABLE] = identity.run_name()
     # Child processes write their counts of calls into this folder. `exec` turns this process into the program, which
     # adds up those counts and prints them when it exits.
-    environ[child_counts.FOLDER_VARIABLE] = child_counts.folder_led_by_this_process()
+    environ[child_counts.FOLDER_VARIABLE] = child_counts.new_counts_folder()
     environ[identity.HOOKS_VARIABLE] = ";".join(dict.fromkeys(hooks))
     environ[identity.PATCHES_VARIABLE] = ";".join(patches)
     # The folder `startup` has a `sitecustomize.py`, which Python runs first. It installs the hooks and patches.

@@ -43,7 +43,7 @@ class WatchedRun:
         self._run = environ[identity.RUN_VARIABLE]
         environ["GEN_CASE_DIR"] = self._settings.dir
         # This process becomes the summary process, unless it has inherited one. Counts are sent to its folder.
-        environ[child_counts.FOLDER_VARIABLE] = child_counts.join_run()
+        environ[child_counts.FOLDER_VARIABLE] = child_counts.counts_folder()
         if self._settings.mode:  # Calls are recorded too, so the recording's summary must be printed at exit.
             run_summary.add_settings(self._settings)
 

@@ -17,7 +17,7 @@ from optrace.diagnose.operands import CallOperands, Operand, operands_of_case, r
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, UsageError
 from optrace.model.fingerprints import ValueFingerprint, decode_fingerprints
-from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, Tensor
+from optrace.model.record import OLDEST_FORMAT_VERSION, CallOutcome, JsonNode, Record, Tensor
 from optrace.runtime.fingerprints.reader import fingerprint_array
 from optrace.store.case import Case
 from optrace.store.log.tensor_summary import TensorSummary
@@ -99,7 +99,7 @@ def _operands_of_summary(summary: CallSummary) -> CallOperands:
         raise CaseError(f"its line in the log is damaged: {error}") from error
     arguments |= {name: {"tensor": name} for name in inputs}
     outcome = CallOutcome(result=[{"tensor": name} for name in outputs], tensors=outputs)
-    record = Record(format=OLDEST_FORMAT, op=summary.op, kwargs=arguments, tensors=inputs, outcome=outcome)
+    record = Record(format=OLDEST_FORMAT_VERSION, op=summary.op, kwargs=arguments, tensors=inputs, outcome=outcome)
     return operands_of_case(Case(record, path=Path(summary.op), id=summary.op))
 
 

@@ -23,7 +23,7 @@ from optrace.formats.suite_keys import check_entry_keys, check_top_level_keys
 from optrace.model.distributions import Constant, Distribution, Uniform
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 from optrace.model.errors import CaseError, UsageError
-from optrace.model.record import MAX_WORLD_SIZE, OLDEST_FORMAT, JsonNode, Record, Tensor
+from optrace.model.record import MAX_WORLD_SIZE, OLDEST_FORMAT_VERSION, JsonNode, Record, Tensor
 from optrace.runtime.flatten import ArgumentScanner
 from optrace.runtime.key_to_json import to_node
 from optrace.store.case import Case
@@ -92,7 +92,7 @@ def _read_record(entry: LocatedObject) -> Record:
     world_size = entry.child("params").field("world_size", _WorldSize, default=0)
     params = _read_params(entry, input_specs, world_size)
     return Record(
-        format=OLDEST_FORMAT,  # A suite needs nothing that later versions of optrace's file format added.
+        format=OLDEST_FORMAT_VERSION,  # A suite needs nothing that later versions of optrace's file format added.
         op=op,
         names=tuple(inputs),  # the names of the positional arguments
         args=[{"tensor": name} for name in inputs],  # Each argument refers to one of `tensors` by its name.

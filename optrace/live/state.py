@@ -36,7 +36,7 @@ class WatchState:
         verdict = verdict_on_unjudged(op, error)
         with suppress(OSError):  # The folder for the counts may be full, or gone.
             self.results.add(verdict)
-        if verdict.needs_user_action or verdict.fails_the_run():
+        if verdict.needs_user_action or verdict.fails_the_command():
             notices.warn_once(f"{verdict.reason}; the program goes on")
 
     def finish(self) -> None:

@@ -16,7 +16,7 @@ from optrace.metrics.default.tile_score import score_tile
 from optrace.metrics.formulas import AGGREGATE, ELEMENTWISE, NOT_APPLICABLE
 from optrace.metrics.pair_part import PairPart
 from optrace.metrics.tiles import ArrayPair, Tile
-from optrace.model.criteria import IMAGINARY, Criteria
+from optrace.model.criteria import IMAGINARY_SUFFIX, Criteria
 from optrace.model.elements import Array
 
 # With a threshold of zero these metrics demand equality, so a tiny difference must not underflow to zero.
@@ -56,7 +56,7 @@ def judge_explicit(pair: ArrayPair, criteria: Criteria) -> tuple[dict[str, float
 
 def worse_value(label: str, first: float, second: float) -> float:
     """Return the worse of two values of the metric with this label."""
-    metric = label.removesuffix(IMAGINARY)
+    metric = label.removesuffix(IMAGINARY_SUFFIX)
     if metric == "cosine":
         return min(first, second)
     # `diff4` is best at 0.5, when half the errors have each sign.
@@ -72,7 +72,7 @@ def can_reject_large_errors(criteria: Criteria, metrics: dict[str, float]) -> bo
     negative threshold turns either off.
     """
     for label, threshold in criteria.items():
-        metric = label.removesuffix(IMAGINARY)
+        metric = label.removesuffix(IMAGINARY_SUFFIX)
         is_unused = metric == "diff_kl" and (threshold < 0 or metrics.get(label) == NOT_APPLICABLE)
         if metric != "diff4" and not is_unused:
             return True
@@ -81,15 +81,17 @@ def can_reject_large_errors(criteria: Criteria, metrics: dict[str, float]) -> bo
 
 def _label(part: PairPart, metric: str) -> str:
     """Return the name under which a metric is reported, such as `diff1` or `diff1_imag`."""
-    return metric + IMAGINARY if part.is_imaginary else metric
+    return metric + IMAGINARY_SUFFIX if part.is_imaginary else metric
 
 
 def _parts(pair: ArrayPair, criteria: Criteria) -> Iterator[PairPart]:
     """Yield the real part, and any imaginary part. Thresholds that the imaginary part lacks come from the real part."""
-    real = {name: threshold for name, threshold in criteria.items() if not name.endswith(IMAGINARY)}
+    real = {name: threshold for name, threshold in criteria.items() if not name.endswith(IMAGINARY_SUFFIX)}
     yield PairPart(pair, real)
     if pair.is_complex:
-        given = {name.removesuffix(IMAGINARY): threshold for name, threshold in criteria.items() if name not in real}
+        given = {
+            name.removesuffix(IMAGINARY_SUFFIX): threshold for name, threshold in criteria.items() if name not in real
+        }
         # `diff_kl` is not inherited, because its value for the real part already covers both parts.
         inherited = {name: threshold for name, threshold in real.items() if name != "diff_kl"}
         yield PairPart(pair, inherited | given, is_imaginary=True)

@@ -14,7 +14,7 @@ from optrace.metrics.default.probes import ProbeOutputs
 from optrace.metrics.explicit import judge_explicit
 from optrace.metrics.rounding import dtype_of
 from optrace.metrics.tiles import ArrayPair
-from optrace.model.criteria import IMAGINARY, Criteria, parse_criteria
+from optrace.model.criteria import IMAGINARY_SUFFIX, Criteria, parse_criteria
 from optrace.model.elements import Array
 
 _INTEGER_TYPE_OF_SAME_SIZE: dict[str, type[np.integer]] = {
@@ -104,7 +104,7 @@ def _apply_criteria(
     pair: ArrayPair, criteria: Criteria, extra_results: ExtraResults | None, probes: ProbeOutputs | None
 ) -> tuple[dict[str, float], str]:
     """Return the metrics, and the reason for failure, which is empty on a pass."""
-    if any(not name.endswith(IMAGINARY) for name in criteria):
+    if any(not name.endswith(IMAGINARY_SUFFIX) for name in criteria):
         return judge_explicit(pair, criteria)
     # The criteria, if there are any, cover only imaginary parts. So the default criterion must check the real parts.
     metrics, reason = judge_default(pair, extra_results, probes)

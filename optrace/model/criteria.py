@@ -28,7 +28,7 @@ METRICS = (
     "rtol",
     "exact",
 )
-IMAGINARY = "_imag"  # a metric with this suffix applies to the imaginary parts of complex numbers
+IMAGINARY_SUFFIX = "_imag"  # a metric with this suffix applies to the imaginary parts of complex numbers
 
 
 def parse_criteria(given: str | Mapping[str, float] | None) -> Criteria:
@@ -43,7 +43,7 @@ def parse_criteria(given: str | Mapping[str, float] | None) -> Criteria:
 
 def _parse_criterion(name: str, threshold: str | float) -> tuple[str, float]:
     name = name.strip().lower()
-    if name.removesuffix(IMAGINARY) not in METRICS:
+    if name.removesuffix(IMAGINARY_SUFFIX) not in METRICS:
         raise UsageError(f"unknown metric {name!r}; the metrics are {', '.join(METRICS)}")
     if name == "exact":
         return name, 0.0

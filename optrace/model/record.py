@@ -15,7 +15,9 @@ from optrace.model.distributions import Distribution, MluOpsUniform
 from optrace.model.errors import UsageError
 from optrace.model.op import Role
 
-OLDEST_FORMAT = 1  # the version of the file format that logs have, and that cases have unless they use newer features
+OLDEST_FORMAT_VERSION = (
+    1  # the version of the file format that logs have, and that cases have unless they use newer features
+)
 MAX_WORLD_SIZE = 1024  # the most processes that may run one case together
 
 JsonNode: TypeAlias = Any  # an argument or a result as JSON, in which `{"tensor": "x"}` stands for the tensor named x

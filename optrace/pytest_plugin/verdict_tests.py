@@ -59,7 +59,7 @@ class CaseTest(VerdictTest):
         self.user_properties += [(NOTE_PROPERTY, note) for note in verdict.notes]
         if verdict.cause == "reference":  # The reference raised or crashed.
             self.user_properties.append((FAILED_REFERENCE_PROPERTY, verdict.op))
-        self.conclude(verdict, has_failed=verdict.fails_the_run(self.is_strict))
+        self.conclude(verdict, has_failed=verdict.fails_the_command(self.is_strict))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         path = self.path if isinstance(self._case, CaseError) else self._case.path

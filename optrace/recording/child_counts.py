@@ -30,7 +30,7 @@ class ChildCount(NamedTuple):
     number: int
 
 
-def folder_led_by_this_process() -> str:
+def new_counts_folder() -> str:
     """Return a new path for the folder of the children's files. Its suffix makes this process the summary process."""
     parent = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
     return os.path.join(parent, f"optrace-{os.urandom(8).hex()}{_suffix_for(os.getpid())}")
@@ -40,23 +40,23 @@ def _suffix_for(pid: int) -> str:
     return f"-{os.uname().nodename}-{pid}"
 
 
-def join_run() -> str:
+def counts_folder() -> str:
     """Return the path of the folder of the children's files, and choose it if this is the first call.
 
     A child inherits the path from its parent. A process that inherits none becomes the summary process.
     """
     global _folder
-    _folder = _folder or os.environ.get(FOLDER_VARIABLE) or folder_led_by_this_process()
+    _folder = _folder or os.environ.get(FOLDER_VARIABLE) or new_counts_folder()
     return _folder
 
 
 def is_summary_process() -> bool:
-    return join_run().endswith(_suffix_for(os.getpid()))
+    return counts_folder().endswith(_suffix_for(os.getpid()))
 
 
 def is_summary_process_running() -> bool:
     """Return whether the summary process is on this machine, and has not ended."""
-    folder = join_run()
+    folder = counts_folder()
     pid = folder.rpartition("-")[2]
     return pid.isdecimal() and folder.endswith(_suffix_for(int(pid))) and is_process_running(int(pid))
 
@@ -85,7 +85,7 @@ class ChildCountsFile:
     def __init__(self) -> None:
         import mmap  # not needed while capture is off
 
-        folder = join_run()
+        folder = counts_folder()
         os.makedirs(folder, mode=0o700, exist_ok=True)
         self._path = os.path.join(folder, f"{os.getpid()}-{_process_token}")
         with open(self._path, "w+b") as file:
@@ -132,7 +132,7 @@ class ChildCountsFile:
 
 def collect_from_children() -> list[list[ChildCount]]:
     """Return the entries of each child's file, and delete the folder. Only the summary process calls this."""
-    folder = join_run()
+    folder = counts_folder()
     children = []
     with suppress(OSError):  # there is no folder unless a child has counted something
         for name in os.listdir(folder):

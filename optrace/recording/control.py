@@ -70,7 +70,7 @@ def _start_run() -> None:
     # Child processes get the same name for the run, and report their counts to the same summary. They also write to the
     # same paths, whichever directory they start in.
     os.environ[identity.RUN_VARIABLE] = identity.run_name()
-    os.environ[child_counts.FOLDER_VARIABLE] = child_counts.join_run()
+    os.environ[child_counts.FOLDER_VARIABLE] = child_counts.counts_folder()
     os.environ["GEN_CASE_DIR"] = settings.dir
     if settings.log:
         os.environ["GEN_CASE_LOG"] = settings.log

@@ -64,7 +64,7 @@ class Session:
             # Choose now the name of this run of the program, and the process that prints the summary at exit. Children
             # that are forked later then inherit both choices.
             identity.run_name()
-            child_counts.join_run()
+            child_counts.counts_folder()
             notices.send_to(settings.log)  # warnings and the summary go to this file, or else to stderr
             run_summary.add_settings(settings)
         if self.is_active:

@@ -209,11 +209,7 @@ class Assessment:
     ) -> Verdict:
         has_recorded_structure = recording is not None and judging.have_same_structure(actual, recording)
         inputs = self._inputs()
-        if (
-            reference.is_builtin
-            and has_recorded_structure
-            and (precise := self.evidence.observe_reference_in_double(nudge=None))
-        ):
+        if reference.is_builtin and has_recorded_structure and (precise := self.evidence.observe_reference_in_double()):
             verdict = self._compare_using_evidence(actual, precise)
             if verdict.passed or self._is_failure_in_double_final(verdict, precise):
                 return verdict

@@ -32,7 +32,7 @@ class CaseEvidence:
         self._run_kernel = run_kernel
         self._kernel_call_by_nudge: dict[InputNudge, ObservedCall | None] = {}
 
-    def observe_reference_in_double(self, nudge: InputNudge | None) -> ObservedCall | None:
+    def observe_reference_in_double(self, nudge: InputNudge | None = None) -> ObservedCall | None:
         """Return what the reference does in float64, or None if that fails or would be no more precise.
 
         If `nudge` is None, the inputs keep their values.

@@ -30,24 +30,26 @@ class Executor:
     """Runs cases in this process.
 
     Making an executor imports the modules that `options` names. If it names none, a case's kernel and reference are
-    looked up in `kernel_finder` and `reference_finder`. `monitor` is told each stage of the work, so that a crash can
-    be traced to its cause.
+    looked up in `kernel_finder` and `reference_finder`. `stage_monitor` is told each stage of the work, so that a crash
+    can be traced to its cause.
     """
 
     def __init__(
         self,
         options: ReplayOptions,
-        monitor: StageMonitor | None = None,
+        stage_monitor: StageMonitor | None = None,
         kernel_finder: ImplementationFinder | None = None,
         reference_finder: ImplementationFinder | None = None,
     ) -> None:
         self.options = options
-        self.monitor = monitor or NoMonitor()
+        self.stage_monitor = stage_monitor or NoMonitor()
         self.kernel_finder = (
-            UserModules(options.kernel_modules, self.monitor) if options.kernel_modules else kernel_finder
+            UserModules(options.kernel_modules, self.stage_monitor) if options.kernel_modules else kernel_finder
         )
         self.reference_finder = (
-            UserModules(options.reference_modules, self.monitor) if options.reference_modules else reference_finder
+            UserModules(options.reference_modules, self.stage_monitor)
+            if options.reference_modules
+            else reference_finder
         )
 
     def judge(self, case: Case) -> Verdict:
@@ -68,7 +70,7 @@ class Executor:
         """Return the verdict on a case that could not be judged, because of this error."""
         try:
             # A device that has faulted refuses the tensors of every later case. The empty list means all used devices.
-            check_for_faults([], self.monitor)
+            check_for_faults([], self.stage_monitor)
         except DeviceFault as fault:
             return Verdict("error", f"an earlier call faulted the device, so only a new process can use it ({fault})")
         if isinstance(error, MistypedName):  # The user's module names an op or an argument slightly wrongly.
@@ -106,14 +108,18 @@ class Executor:
         case = _with_hints_from_framework(case).with_guessed_rows()
         kernel = self.find_kernel(case)
         if not with_reference:
-            return Trial(case, kernel, reference=None, options=options, monitor=self.monitor)
+            return Trial(case, kernel, reference=None, options=options, stage_monitor=self.stage_monitor)
         builtin = _builtin_reference(case.record)
         implementation = self._choose_reference(case, builtin)
-        reference = FunctionReference(implementation, case, options.device, self.monitor) if implementation else None
-        float64_only_reference = (
-            FunctionReference(builtin, case, options.device, self.monitor) if builtin and not reference else None
+        reference = (
+            FunctionReference(implementation, case, options.device, self.stage_monitor) if implementation else None
         )
-        return Trial(case, kernel, reference, options, self.monitor, float64_only_reference=float64_only_reference)
+        float64_only_reference = (
+            FunctionReference(builtin, case, options.device, self.stage_monitor) if builtin and not reference else None
+        )
+        return Trial(
+            case, kernel, reference, options, self.stage_monitor, float64_only_reference=float64_only_reference
+        )
 
     def find_kernel(self, case: Case) -> Implementation:
         """Return the function to judge: the user's, or a built-in op if the user gave no modules."""

@@ -68,9 +68,11 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 
 
 def _observe_reference(executor: Executor, case: Case) -> ObservedCall:
-    """Run the reference on unchanged inputs. A framework's own op runs in float64."""
-    reference = FunctionReference(_find_reference(executor, case), case, device=None, monitor=executor.monitor)
-    observation = reference.run_in_double(nudge=None) if reference.is_builtin else reference.run()
+    """Run the reference. A framework's own op runs in float64."""
+    reference = FunctionReference(
+        _find_reference(executor, case), case, device=None, stage_monitor=executor.stage_monitor
+    )
+    observation = reference.run_in_double() if reference.is_builtin else reference.run()
     if observation.out_of_bounds_write:
         raise Unsupported(f"the reference {observation.out_of_bounds_write}")
     return observation

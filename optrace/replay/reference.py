@@ -45,7 +45,7 @@ class Reference(Protocol):
     def run(self) -> ObservedCall:
         """Return what the reference does with the case's inputs."""
 
-    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None = None) -> ObservedCall:
         """Return what the reference does with the case's inputs in double precision, after any nudge."""
 
 
@@ -56,7 +56,7 @@ class FunctionReference:
     implementation: Implementation  # the function, and what is known about it
     case: Case
     device: str | None
-    monitor: StageMonitor  # is told when the reference runs, so that a crash there is not blamed on the kernel
+    stage_monitor: StageMonitor  # is told when the reference runs, so that a crash there is not blamed on the kernel
 
     @property
     def is_builtin(self) -> bool:
@@ -70,10 +70,10 @@ class FunctionReference:
             ran_on_an_accelerator = record.status == "ok" and accelerators_of(record.tensors.values())
             # The CPU lacks many kernels for float16 and float8. `can_widen` says that some float is not yet float64.
             if self.is_builtin and ran_on_an_accelerator and can_widen(record):
-                return self.run_in_double(nudge=None)
+                return self.run_in_double()
             raise
 
-    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None = None) -> ObservedCall:
         case_in_double = widen(self.case, nudge)
         try:
             return self._run(case_in_double, ProcessStage.REFERENCE_IN_DOUBLE, self.device)
@@ -87,12 +87,12 @@ class FunctionReference:
         device = "cpu" if self.is_builtin else device
         try:
             # A `PreparedCall` builds the arguments.
-            prepared_call = PreparedCall(case, self.implementation, device, self.monitor, is_reference=True)
-            self.monitor.begin_stage(stage)
+            prepared_call = PreparedCall(case, self.implementation, device, self.stage_monitor, is_reference=True)
+            self.stage_monitor.begin_stage(stage)
             return prepared_call.call_and_observe(copy=True)
         except MistypedName:  # This is a mistake in the user's module, and no refusal of the input.
             raise
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
-            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+            self.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)

@@ -53,7 +53,7 @@ class Trial:
     kernel: Implementation
     reference: Reference | None
     options: ReplayOptions
-    monitor: StageMonitor  # is told each stage of the work, so that a crash can be traced to its cause
+    stage_monitor: StageMonitor  # is told each stage of the work, so that a crash can be traced to its cause
     time_limit: float | None = None  # seconds for the kernel's call, in place of `options.timeout`
     judge_arrays: ArrayJudge = judge_with_escalation  # compares two arrays; may ask for a run in float64 to decide
     float64_only_reference: Reference | None = None  # gives results in float64 if there is no reference
@@ -150,7 +150,7 @@ class Trial:
             check.why_incomparable = "the kernel chose another right result than the reference"
         with noting_launch_dtypes(self.lower_precisions_seen):
             backward = check.verdict(inputs)
-        if backward.fails_the_run() or (forward.passed and not backward.passed):
+        if backward.fails_the_command() or (forward.passed and not backward.passed):
             return replace(backward, is_in_backward=True)
         if forward.passed:
             forward.notes += backward.notes
@@ -161,7 +161,7 @@ class Trial:
         from optrace.replay.gradients.observing import GradientObserver
 
         kernel = GradientObserver(
-            self.kernel, self.options.device, self.monitor, ProcessStage.KERNEL_BACKWARD, self.time_limit
+            self.kernel, self.options.device, self.stage_monitor, ProcessStage.KERNEL_BACKWARD, self.time_limit
         )
         if self.options.compile:
             kernel = replace(kernel, stage=ProcessStage.COMPILING, time_limit=None, compiled_for=self._compiled_kernel)
@@ -186,7 +186,9 @@ class Trial:
         if implementation is None and incoming_layout_of(self.case):
             implementation = self.kernel
         return (
-            FunctionGradients(implementation, self.case, self.options.device, self.monitor) if implementation else None
+            FunctionGradients(implementation, self.case, self.options.device, self.stage_monitor)
+            if implementation
+            else None
         )
 
     def find_gradients_of_kernel(self) -> GradientRequest | None:
@@ -226,20 +228,20 @@ class Trial:
     def _run_kernel(self, inputs_may_be_invalid: bool, case_with_other_values: Case | None = None) -> ObservedCall:
         """Run the kernel on the case, or on the same call with other values."""
         prepared_call = PreparedCall(
-            case_with_other_values or self.case, self.kernel, self.options.device, self.monitor
+            case_with_other_values or self.case, self.kernel, self.options.device, self.stage_monitor
         )
         if prepared_call.frameworks == {"numpy"} and self.options.device not in (None, "cpu"):
             raise Unsupported(f"the implementation takes NumPy arrays, and NumPy has no device {self.options.device}")
         function = self.kernel.function
         if self.options.compile:
             function = self._compiled_kernel(prepared_call.frameworks)
-            self.monitor.begin_stage(ProcessStage.COMPILING)
+            self.stage_monitor.begin_stage(ProcessStage.COMPILING)
         elif inputs_may_be_invalid:
-            self.monitor.begin_stage(ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS)
+            self.stage_monitor.begin_stage(ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS)
         else:
-            self.monitor.begin_stage(ProcessStage.RUNNING_KERNEL, self.time_limit)
+            self.stage_monitor.begin_stage(ProcessStage.RUNNING_KERNEL, self.time_limit)
         actual = prepared_call.call_and_observe(function, copy=self.reference is not None)
-        self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        self.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         return actual
 
     def _verdict_on_exception(self, error: FunctionRaised, inputs_may_be_invalid: bool) -> Verdict:

@@ -36,7 +36,7 @@ def _problem_tag(verdict: Verdict, strict: bool) -> str | None:
     # JUnit has "error" for a test that could not run to its end, and "failure" for one with a wrong result.
     if verdict.status in ("error", "crash") or verdict.cause == "unreadable":
         return "error"
-    if verdict.fails_the_run(strict):
+    if verdict.fails_the_command(strict):
         return "failure"
     return None if verdict.passed else "skipped"
 

@@ -6,7 +6,7 @@ ended, and the closing brace. While a recorded call runs, its file is *unfinishe
 the file's name ends in `.unfinished.json`.
 
 A `Record` is the content of a case, and a `Tensor` is the description of one of its tensors. A *node* is an argument or
-a result as JSON. The file declares the version of its format, from `OLDEST_FORMAT` to `NEWEST_FORMAT`.
+a result as JSON. The file declares the version of its format, from `OLDEST_FORMAT_VERSION` to `NEWEST_FORMAT`.
 """
 
 import os
@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from optrace.model.criteria import parse_criteria
 from optrace.model.errors import CaseError, UsageError, did_you_mean
 from optrace.model.nodes import find_tagged, tag_of
-from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, StoredValues, Tensor
+from optrace.model.record import OLDEST_FORMAT_VERSION, CallOutcome, JsonNode, Record, StoredValues, Tensor
 from optrace.store.files import digest, safe_name
 from optrace.store.text_errors import explain_json_error, is_syntax_error
 from optrace.store.versions import NEWEST_FORMAT, declare_version, version_needed_by
@@ -45,7 +45,7 @@ encode_json = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
 
 _START_OF_HEAD = b'{\n "format": '
-_FIRST_LINE = b"%b%d" % (_START_OF_HEAD, OLDEST_FORMAT)
+_FIRST_LINE = b"%b%d" % (_START_OF_HEAD, OLDEST_FORMAT_VERSION)
 _END_OF_HEAD = b',\n "outcome": '
 _START_OF_SOURCE_LINE = b'\n "source": '
 _ONE_LINE_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in ("format", "tensors", "outcome"))
@@ -220,7 +220,7 @@ def _is_start_of_head(text: bytes) -> bool:
 
 def _check_record(record: Record) -> None:
     """Raise `UsageError` if the record has a mistake that msgspec's check of its types does not find."""
-    if not OLDEST_FORMAT <= record.format <= NEWEST_FORMAT:
+    if not OLDEST_FORMAT_VERSION <= record.format <= NEWEST_FORMAT:
         raise UsageError(f"unknown format version {record.format}")
     if not record.op:
         raise UsageError("the op has no name")

@@ -7,7 +7,7 @@ over devices, and `rows`, which says that only some of its rows are kept.
 
 import re
 
-from optrace.model.record import OLDEST_FORMAT  # It is 1.
+from optrace.model.record import OLDEST_FORMAT_VERSION  # It is 1.
 
 NEWEST_FORMAT = 2
 
@@ -25,7 +25,7 @@ def version_needed_by(text: bytes) -> int:
     """Return the oldest format version that can hold this part of a case's text."""
     if _find_dtype_of_format_2(text) or _START_OF_SHARDING_FIELD in text or _find_rows_field(text):
         return 2
-    return OLDEST_FORMAT
+    return OLDEST_FORMAT_VERSION
 
 
 def declare_version(start: bytes, version: int) -> bytes:
@@ -33,6 +33,6 @@ def declare_version(start: bytes, version: int) -> bytes:
 
     `start` is a case's text, or the first part of it.
     """
-    if version == OLDEST_FORMAT:
+    if version == OLDEST_FORMAT_VERSION:
         return start
-    return start.replace(b'"format": %d' % OLDEST_FORMAT, b'"format": %d' % version, 1)
+    return start.replace(b'"format": %d' % OLDEST_FORMAT_VERSION, b'"format": %d' % version, 1)

@@ -76,8 +76,8 @@ def _last_bytes_look_finite(tensor: torch.Tensor, itemsize: int) -> bool:
 def non_finite_figures(tensor: torch.Tensor) -> NonFiniteFigures:
     """Count the NaNs, infinities and zeros of a float or complex tensor, which must have elements.
 
-    The result also has what shows a mask: the number of rows that are all -Inf, the lowest finite value or 0 if that is
-    lower, and how often that value occurs.
+    Three more figures help to recognise an attention mask: the number of rows that are all -Inf, the most negative
+    finite value (0 if no value is negative), and how often that value occurs.
     """
     values = torch.atleast_1d(_as_wide_floats(tensor))
     is_minus_inf = values == -math.inf
@@ -109,8 +109,9 @@ def _as_wide_floats(tensor: torch.Tensor) -> torch.Tensor:
 def _typical_magnitudes(magnitudes: torch.Tensor) -> torch.Tensor:
     """Return a cautious estimate of how large the values around each element are. Zeros and masks do not count.
 
-    It starts as the geometric mean of all magnitudes. For each line through the element whose own geometric mean is
-    lower, it is lowered by the same factor. It is 0 if a line's mean is not typical of that line.
+    It starts as the geometric mean of all magnitudes. If the element's row has a mean that is 10 times smaller, the
+    estimate becomes 10 times smaller, and so on for its line along each other axis. It is 0 if a line's mean is not
+    typical of that line.
     """
     is_counted = (magnitudes > 0) & (magnitudes < _MASK_MAGNITUDE)
     logs = magnitudes.log().masked_fill_(~is_counted, 0)

@@ -83,18 +83,21 @@ class FailedCall(NamedTuple):
 class Caller:
     """Calls the functions in `options.kernel_modules`, on one case after another.
 
-    `stage` says whether those functions are kernels or references. `clock` is the socket for the marks. `monitor` tells
-    the parent process which stage of the work has begun, so that the parent can enforce timeouts and explain a crash.
+    `stage` says whether those functions are kernels or references. `clock` is the socket for the marks. `stage_monitor`
+    tells the parent process which stage of the work has begun, so that the parent can enforce timeouts and explain a
+    crash.
     """
 
     def __init__(
-        self, clock: socket.socket, stage: ProcessStage, options: ReplayOptions, monitor: ChildMonitor
+        self, clock: socket.socket, stage: ProcessStage, options: ReplayOptions, stage_monitor: ChildMonitor
     ) -> None:
         self._mark = partial(os.write, clock.fileno(), b".")
         _settle_allocator()
         self._stage = stage
-        self._monitor = monitor
-        self._executor = Executor(options, monitor)  # It imports the user's modules, and finds each case's function.
+        self._stage_monitor = stage_monitor
+        self._executor = Executor(
+            options, stage_monitor
+        )  # It imports the user's modules, and finds each case's function.
         # These arguments are used again for the next call, unless a call has altered them.
         self._reusable_arguments: PreparedCall | None = None
 
@@ -124,7 +127,9 @@ class Caller:
     def make_calls(self, requests: list[CallRequest]) -> FailedCall | None:
         """Make the calls, and stop at the first that raises or writes outside its tensors."""
         for position, request in enumerate(requests):
-            self._monitor.position_in_batch = position  # If the process dies, this tells the parent in which call.
+            self._stage_monitor.position_in_batch = (
+                position  # If the process dies, this tells the parent in which call.
+            )
             try:
                 if overrun := self._make_call(request):
                     return FailedCall(position, Verdict("fail", overrun, cause="overrun"))
@@ -153,7 +158,7 @@ class Caller:
             results.clear()
             self._mark()
             self._repeat(prepared_call, request.repeats if is_reusable else 0)
-        self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        self._stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         if is_reusable:
             self._reusable_arguments = prepared_call
         return overrun
@@ -170,7 +175,7 @@ class Caller:
         del prepared_call  # The old arguments are freed before the new ones are built.
         device = self._executor.options.device
         implementation = self._timed_work.timed_implementation(self._implementation, device)
-        return PreparedCall(request.case, implementation, device, self._monitor)
+        return PreparedCall(request.case, implementation, device, self._stage_monitor)
 
     def _enter_call_stage(self, prepared_call: PreparedCall) -> None:
         """Tell the monitor that a call begins. Before a case's first call, set up the function that is timed."""
@@ -183,7 +188,7 @@ class Caller:
             self._function = self._timed_work.timed_implementation(
                 implementation, self._executor.options.device
             ).function
-        self._monitor.begin_stage(ProcessStage.COMPILING if is_compiling else self._stage)
+        self._stage_monitor.begin_stage(ProcessStage.COMPILING if is_compiling else self._stage)
 
     def _call_between_marks(self, prepared_call: PreparedCall) -> list[Any]:
         """Make a call between two marks. Return a list that holds the only reference to its result.

@@ -83,7 +83,7 @@ def _time_case(processes: BenchProcesses, case: Case, verdict: Verdict, seconds:
         new_verdict = died.death.verdict()
     except (Unsupported, CaseError) as error:
         new_verdict = Verdict("skipped", f"it could not be timed: {error}", cause="undecided")
-    return TimedCase(verdict if verdict.fails_the_run() else new_verdict.for_case(case))
+    return TimedCase(verdict if verdict.fails_the_command() else new_verdict.for_case(case))
 
 
 @dataclass

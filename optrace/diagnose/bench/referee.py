@@ -66,15 +66,15 @@ def _refuse_call() -> NoReturn:
 class Referee:
     """Draws and judges the calls of one case after another. Their values are kept in `folder`.
 
-    `options` has the user's options. `monitor` tells the parent process which stage of the work has begun. A
+    `options` has the user's options. `stage_monitor` tells the parent process which stage of the work has begun. A
     `DrawnCall` is a case with the values for one call.
     """
 
-    def __init__(self, folder: Path, options: ReplayOptions, monitor: StageMonitor) -> None:
+    def __init__(self, folder: Path, options: ReplayOptions, stage_monitor: StageMonitor) -> None:
         self._folder = folder
         self._kernel = _AbsentKernel()
         # The executor imports the references' modules, and makes the trial of each case.
-        self._executor = Executor(replace(options, kernel_modules=()), monitor, kernel_finder=self._kernel)
+        self._executor = Executor(replace(options, kernel_modules=()), stage_monitor, kernel_finder=self._kernel)
 
     def inspect(self, case: Case) -> CaseSetup:
         """Return the case as it is to be run, and what kind of reference it has."""
@@ -142,5 +142,5 @@ class Referee:
             # judged.
             device = "cpu" if trial.reference.is_builtin else trial.options.device
             both_passes = self._timed_work.timed_implementation(trial.reference.implementation, device)
-            reference = FunctionReference(both_passes, case, device, trial.monitor)
+            reference = FunctionReference(both_passes, case, device, trial.stage_monitor)
         return replace(trial, case=case, reference=reference, float64_only_reference=None)

@@ -41,7 +41,7 @@ class ChildDied(Exception):
 
 
 class ObjectInChild(Generic[HeldObject]):
-    """A child process that holds the object `make(options, monitor)`. It starts when it is first asked something.
+    """A child process that holds the object `make(options, stage_monitor)`. It starts when it is first asked something.
 
     A *question* is a function that is sent to the child, and called there with that object.
     """
@@ -115,12 +115,12 @@ def _serve(
     """Run the child: answer the parent's questions. `progress` is shared memory to which the monitor writes."""
     prepare_child_process()
     parent.send(os.getpid())
-    monitor = ChildMonitor(progress, options)
+    stage_monitor = ChildMonitor(progress, options)
     # The object is made for the first question, so that an import error is sent to the parent as the answer.
-    get_object = cache(partial(make, options, monitor))
+    get_object = cache(partial(make, options, stage_monitor))
 
     def answer(question: Callable[[Any], object]) -> tuple[object, bool]:
-        monitor.begin_stage(ProcessStage.OPTRACE_WORK)
-        return question(get_object()), monitor.is_process_undamaged
+        stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        return question(get_object()), stage_monitor.is_process_undamaged
 
-    answer_requests(parent, answer, monitor)
+    answer_requests(parent, answer, stage_monitor)

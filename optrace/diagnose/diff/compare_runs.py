@@ -67,8 +67,8 @@ def _blame_any_stride_change(cause: ComparedCall, agreeing: deque[ComparedCall])
         reason = f"{change.description}; the values agree, but {cause.call} then gives other results"
         producer = next(earlier for earlier in agreeing if earlier.call is change.producer)
         agreeing.remove(producer)
-        # The producer was yielded before, as agreeing. `corrected_kind` takes back that earlier finding.
-        yield producer._replace(finding=Finding("cause", reason, corrected_kind=producer.finding.kind))
+        # The producer was yielded before, as agreeing. `replaced_kind` takes back that earlier finding.
+        yield producer._replace(finding=Finding("cause", reason, replaced_kind=producer.finding.kind))
         yield cause._replace(finding=cause.finding._replace(kind="inherited"))
     else:
         reason = f"{cause.finding.reason}; an input has other strides, from {change.producer}"

@@ -35,7 +35,7 @@ class Finding(NamedTuple):
     output_error: float = 0.0  # the largest relative error among the outputs
     has_values: bool = True  # False if the call has no outputs or input tensors to compare, as with `torch.empty`
     # If this finding replaces an earlier finding about the same call: the kind of that earlier finding.
-    corrected_kind: FindingKind | None = None
+    replaced_kind: FindingKind | None = None
     # `--stats` logs a few numbers, a fingerprint, in place of values. Nothing is known of these input tensors.
     inputs_without_fingerprint: tuple[str, ...] = ()
 

@@ -63,7 +63,9 @@ def compare_tensors(
     return _compare_pairs(pairs, matcher, criteria)
 
 
-def tabulate_calls(a: list[RecordedCall], b: list[RecordedCall], compared: Iterable[ComparedCall]) -> TensorComparison:
+def compare_tensors_of_paired_calls(
+    a: list[RecordedCall], b: list[RecordedCall], compared: Iterable[ComparedCall]
+) -> TensorComparison:
     """Return a comparison of the tensors of two runs that have already been compared call by call.
 
     `compared` has the finding about each call. The pair of each result gets the kind of that finding as its status.

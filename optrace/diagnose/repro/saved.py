@@ -60,7 +60,7 @@ class SavedReference:
     def run(self) -> ObservedCall:
         return self._load(self.expectations.reference_call)
 
-    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None = None) -> ObservedCall:
         return self._load(self.expectations.reference_calls_in_double.get(str(nudge)))
 
     def _load(self, saved: SavedObservation | None) -> ObservedCall:

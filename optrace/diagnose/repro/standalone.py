@@ -67,7 +67,7 @@ class Repro:
         # The status "ran" means that the kernel returned, but nothing showed whether its values are right.
         if verdict.passed or (verdict.status == "ran" and not self._has_expected_values()):
             return 0
-        return 1 if verdict.fails_the_run() else 2
+        return 1 if verdict.fails_the_command() else 2
 
     def _judge(self, replay_options: ReplayOptions, isolates: bool) -> Verdict:
         """Return the verdict. `isolates` uses a child process, so a crash, a hang and even `exit(0)` are failures."""
@@ -123,7 +123,7 @@ def _judge_by_saved_answers(expectations: Expectations, executor: Executor, case
         kernel,
         reference,
         replay_options,
-        executor.monitor,
+        executor.stage_monitor,
         # This comparison also takes bfloat16 and 8-bit floats that are held as integers, for lack of ml_dtypes.
         judge_arrays=judge_arrays_of_bits,
         float64_only_reference=saved,

@@ -165,7 +165,7 @@ class OpStressTest:
         rows. Raises `Unsupported` if that cannot be done, or if it changes the call's results.
         """
         whole = with_all_rows_stored(case)
-        if whole is not case and self._replay(whole).verdict.fails_the_run():
+        if whole is not case and self._replay(whole).verdict.fails_the_command():
             raise Unsupported("the call gives other results once the rows that it does not touch are cut away")
         return whole
 
@@ -208,9 +208,9 @@ class OpStressTest:
         verdict, seconds = self._replay(case)
         self._budget.start()  # Starting the first worker does not count.
         self._budget.count_job(sum(tensor.cut_to_touched_rows.count for tensor in case.record.tensors.values()))
-        if verdict.fails_the_run() and verdict.cause != "timeout" and self.job_runner.can_restart:
+        if verdict.fails_the_command() and verdict.cause != "timeout" and self.job_runner.can_restart:
             verdict, seconds = self._replay_in_new_process(case, verdict)
-        if verdict.fails_the_run():
+        if verdict.fails_the_command():
             self._report_recorded_failure(case, verdict, seconds)
         if verdict.needs_user_action:
             self._note_untried(verdict)
@@ -227,7 +227,7 @@ class OpStressTest:
         """
         self.job_runner.restart()
         result = self._replay(case)
-        if failure.status == "fail" and not result.verdict.fails_the_run():
+        if failure.status == "fail" and not result.verdict.fails_the_command():
             self._note_fault(
                 self._result_for_faults_of_earlier_calls, marked_as_caused_by_earlier_calls(Fault(failure, case))
             )

@@ -87,7 +87,7 @@ class FamilyResult:
         `fails_strict_mode` is set.
         """
         has_no_tries = not (self.tries or self.is_finished)
-        return self.verdict.fails_the_run() or (
+        return self.verdict.fails_the_command() or (
             strict and (bool(self.limits) or self.fails_strict_mode or has_no_tries)
         )
 

@@ -1,7 +1,7 @@
 """Reading and writing the criteria of a prototxt, which is a test case of the mlu-ops library.
 
-*Criteria* map each error metric, such as `diff1`, to its threshold. The constant `IMAGINARY` is the suffix "_imag". It
-ends the name of a metric or of a field whose threshold is for the imaginary parts of complex values.
+*Criteria* map each error metric, such as `diff1`, to its threshold. The constant `IMAGINARY_SUFFIX` is the suffix
+"_imag". It ends the name of a metric or of a field whose threshold is for the imaginary parts of complex values.
 
 A file lists its metrics once, and pairs them by position with a list of thresholds. Thresholds may be in three
 places. The first place that has thresholds is used:
@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 from optrace.formats.prototxt import schema
 from optrace.formats.prototxt.literals import parse_float, parse_integer
 from optrace.formats.prototxt.syntax import TextBlock
-from optrace.model.criteria import IMAGINARY, Criteria
+from optrace.model.criteria import IMAGINARY_SUFFIX, Criteria
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import UsageError
 from optrace.model.record import Tensor
@@ -68,13 +68,13 @@ class CriteriaReader:
         real = _pair_with_thresholds(metrics, block, field)
         imaginary: Criteria = {}
         if real and self._has_complex_output:
-            imaginary = _pair_with_thresholds(metrics, block, field + IMAGINARY)
+            imaginary = _pair_with_thresholds(metrics, block, field + IMAGINARY_SUFFIX)
         criteria: Criteria = {}
         for metric in metrics:
             if metric in real:
                 criteria[metric] = real[metric]
             if metric in imaginary:
-                criteria[metric + IMAGINARY] = imaginary[metric]
+                criteria[metric + IMAGINARY_SUFFIX] = imaginary[metric]
         return criteria
 
 
@@ -123,14 +123,14 @@ def _parse_threshold(literal: str) -> float:
 
 def nearest_writable_criteria(criteria: Criteria, output: Tensor, add_note: Callable[[str], None]) -> Criteria:
     """Return the criteria most like `criteria` that a prototxt can express. `add_note` is told what is lost."""
-    kept = {name: threshold for name, threshold in criteria.items() if name.removesuffix(IMAGINARY) in _METRICS}
+    kept = {name: threshold for name, threshold in criteria.items() if name.removesuffix(IMAGINARY_SUFFIX) in _METRICS}
     if "exact" in criteria:  # The values must be equal.
         kept["diff3_2"] = 0.0  # This metric is the largest absolute difference.
-        kept.pop("diff3_2" + IMAGINARY, None)
+        kept.pop("diff3_2" + IMAGINARY_SUFFIX, None)
     lost = [name for name in criteria if name not in kept and name != "exact"]
     if lost:
         add_note(f"the format has no metric {', '.join(lost)}")
-    has_metric_for_real_parts = any(not name.endswith(IMAGINARY) for name in kept)
+    has_metric_for_real_parts = any(not name.endswith(IMAGINARY_SUFFIX) for name in kept)
     if has_metric_for_real_parts:
         return kept
     if not DTYPES[output.dtype].is_float_or_complex:
@@ -144,7 +144,7 @@ def nearest_writable_criteria(criteria: Criteria, output: Tensor, add_note: Call
 
 def distinct_metrics(all_criteria: Sequence[Criteria]) -> list[str]:
     """Return each metric that any of these criteria use, once, in the order of first use."""
-    metrics = (name.removesuffix(IMAGINARY) for criteria in all_criteria for name in criteria)
+    metrics = (name.removesuffix(IMAGINARY_SUFFIX) for criteria in all_criteria for name in criteria)
     return list(dict.fromkeys(metrics))
 
 
@@ -157,8 +157,11 @@ def threshold_lines(field: str, metrics: list[str], criteria: Criteria) -> list[
     """
     real = {metric: criteria.get(metric, _always_passing_threshold(metric)) for metric in metrics}
     lines = [f"{field}: {real[metric]!r}" for metric in metrics]
-    if any(name.endswith(IMAGINARY) for name in criteria):
-        lines += [f"{field}{IMAGINARY}: {criteria.get(metric + IMAGINARY, real[metric])!r}" for metric in metrics]
+    if any(name.endswith(IMAGINARY_SUFFIX) for name in criteria):
+        lines += [
+            f"{field}{IMAGINARY_SUFFIX}: {criteria.get(metric + IMAGINARY_SUFFIX, real[metric])!r}"
+            for metric in metrics
+        ]
     return lines
 
 

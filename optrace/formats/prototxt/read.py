@@ -25,7 +25,7 @@ from optrace.formats.prototxt.syntax import PrototxtError, TextBlock, parse_text
 from optrace.formats.spelling import intended_name
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError
-from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, StoredValues, Tensor
+from optrace.model.record import OLDEST_FORMAT_VERSION, CallOutcome, JsonNode, Record, StoredValues, Tensor
 from optrace.store.case import Case
 from optrace.store.case_file import read_text
 from optrace.store.text_errors import NOT_UTF8_CAUSE, first_byte_not_utf8, line_of
@@ -98,7 +98,7 @@ class _PrototxtReader:
         baseline = self._read_baseline()
         params = self._read_params()
         return Record(
-            format=OLDEST_FORMAT,  # A prototxt needs nothing that later versions of optrace's file format added.
+            format=OLDEST_FORMAT_VERSION,  # A prototxt needs nothing that later versions of optrace's file format added.
             op=op,
             # Each argument refers to one of `tensors` by its name, or is None if the file marks that input as absent.
             args=[{"tensor": listed.name} if listed else None for listed in inputs],

@@ -14,7 +14,7 @@ from pathlib import Path
 from optrace.live.live_call import DescribedInputs, LiveCall
 from optrace.live.reporting.failures import call_numbers
 from optrace.live.reporting.mapped_file import MappedFile
-from optrace.model.record import OLDEST_FORMAT, StoredValues
+from optrace.model.record import OLDEST_FORMAT_VERSION, StoredValues
 from optrace.recording import identity, notices
 from optrace.recording.signature.caches import SignatureCache
 from optrace.recording.signature.signatures import Signature
@@ -141,7 +141,7 @@ class CrashNotes:
 def _log_header() -> bytes:
     """Return the first line of a log of calls, which describes this process."""
     header = LogHeader(
-        format=OLDEST_FORMAT,  # Logs use the first version of the file format.
+        format=OLDEST_FORMAT_VERSION,  # Logs use the first version of the file format.
         run=identity.run_name(),
         rank=identity.rank(),
         host=os.uname().nodename,

@@ -14,7 +14,7 @@ from optrace.model.errors import UsageError
 NumbersLike: TypeAlias = str | int | Iterable[int] | None
 NumberKind: TypeAlias = Literal["step", "rank"]
 
-SIGNAL = "signal"  # a special entry of `--steps`, which records the next step whenever the program gets SIGUSR2
+SIGNAL_ENTRY = "signal"  # a special entry of `--steps`, which records the next step whenever the program gets SIGUSR2
 
 _DASH = re.compile(r"\s*[-\N{HYPHEN}-\N{EM DASH}\N{MINUS SIGN}]\s*")  # Pasted text may have a typographic dash.
 _SEPARATOR = re.compile(r"[,;\s]+")
@@ -44,9 +44,9 @@ class NumberChoice:
     def __init__(self, text: str | None, kind: NumberKind) -> None:
         """Parse `text`, or raise `UsageError`. A text with no entries chooses every number."""
         entries = [entry for entry in _SEPARATOR.split(_DASH.sub("-", (text or "").lower())) if entry]
-        self.has_signal = kind == "step" and SIGNAL in entries
+        self.has_signal = kind == "step" and SIGNAL_ENTRY in entries
         if self.has_signal:
-            entries = [entry for entry in entries if entry != SIGNAL]
+            entries = [entry for entry in entries if entry != SIGNAL_ENTRY]
         self.ranges = list(dict.fromkeys(_parse_range(entry, kind) for entry in entries))
 
     def __bool__(self) -> bool:
@@ -59,7 +59,7 @@ class NumberChoice:
     def __str__(self) -> str:
         entries = list(map(str, self.ranges))
         if self.has_signal:
-            entries.append(SIGNAL)
+            entries.append(SIGNAL_ENTRY)
         return ",".join(entries)
 
     def unmatched(self, numbers: Iterable[int]) -> list[NumberRange]:

@@ -7,7 +7,7 @@ notes what has matched, so that the summary at exit can name the entries that ma
 
 from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import forward_path
-from optrace.model.scope.numbers import SIGNAL
+from optrace.model.scope.numbers import SIGNAL_ENTRY
 from optrace.recording import identity
 from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.step_signal import step_signal
@@ -74,7 +74,7 @@ class ScopeGate:
                 source = self._step_source if self._step else StepSource.NOTHING
                 run_summary.note("used steps", format_step_match(str(entry), source))
         if self._is_step_requested_by_signal():
-            run_summary.note("used steps", format_step_match(SIGNAL, StepSource.NOTHING))
+            run_summary.note("used steps", format_step_match(SIGNAL_ENTRY, StepSource.NOTHING))
 
     def is_module_chosen(self, module: str) -> bool:
         """Return whether the calls that are made in the module with this path are recorded."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from optrace.model.scope import ChosenCalls
 from optrace.model.scope.modules import ModuleChoice, suggest_modules
-from optrace.model.scope.numbers import SIGNAL, NumberChoice, format_numbers
+from optrace.model.scope.numbers import SIGNAL_ENTRY, NumberChoice, format_numbers
 from optrace.recording.choosing.counter import StepSource
 from optrace.recording.choosing.gate import format_step_match
 from optrace.recording.summary_data import run_summary
@@ -91,5 +91,5 @@ def _describe_unmatched_steps(choice: NumberChoice, source: StepSource) -> Itera
         if used.isdisjoint([format_step_match(entry, StepSource.NOTHING), format_step_match(entry, source)]):
             yield f"--steps {entry} matched no call{advice}"
     # The entry `signal` asks for the step that follows each SIGUSR2.
-    if choice.has_signal and format_step_match(SIGNAL, StepSource.NOTHING) not in used:
+    if choice.has_signal and format_step_match(SIGNAL_ENTRY, StepSource.NOTHING) not in used:
         yield f"--steps signal matched no call{advice or ': no step with calls followed a SIGUSR2'}"

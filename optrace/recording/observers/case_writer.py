@@ -17,7 +17,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from optrace.model.record import OLDEST_FORMAT, CallOutcome, StoredValues
+from optrace.model.record import OLDEST_FORMAT_VERSION, CallOutcome, StoredValues
 from optrace.recording import notices
 from optrace.recording.observers.case_in_progress import CaseInProgress
 from optrace.recording.observers.case_index import CaseIndex
@@ -239,7 +239,7 @@ class CaseWriter:
 
     def finish_raised(self, case: CaseInProgress, error: str) -> str | None:
         """Finish a case whose call has raised this error."""
-        return self._finish_with_tail(case, render_tail(CallOutcome(raised=error)), tail_version=OLDEST_FORMAT)
+        return self._finish_with_tail(case, render_tail(CallOutcome(raised=error)), tail_version=OLDEST_FORMAT_VERSION)
 
     def _finish_with_tail(
         self, case: CaseInProgress, tail: bytes, tail_version: int, finished_id: str | None = None

@@ -145,7 +145,7 @@ class ObserverGroup:
         call.line = site.line
 
         if op.has_plain_arguments and not kwargs and not params:  # the usual case, for which a short key is enough
-            # `scan` returns the arguments' keys. It also collects their tensors in `call.tensors` and `call.addresses`.
+            # `scan` describes the arguments as a tuple. It also lists their tensors and addresses in `call`.
             key: CallKeyFields = (op, call.scan(args))
         else:
             key = full_key(op, args, kwargs, params, call)
@@ -172,7 +172,7 @@ class ObserverGroup:
         # An observer sets this if it wants the tensors that the call puts into its arguments, such as a cache.
         call.stored_tensors = None
         call.raised = None
-        # A string inside an object may be private, so it is recorded only if the call's tensor values are recorded too.
+        # A string in an argument's attributes may be private, so it is recorded only if tensor values are too.
         keeps_private_strings = self._keeps_all_values or call.selection.wants_values
         signature = call.signature = signature_of(key, call, keeps_private_strings)
         # A tensor may occur twice among the arguments, but its address is listed only once.

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from msgspec.structs import replace
 
 from optrace.model.op import Arg, Op
-from optrace.model.record import OLDEST_FORMAT, CallOutcome, JsonNode, Record, Rows, Tensor, positional_names
+from optrace.model.record import OLDEST_FORMAT_VERSION, CallOutcome, JsonNode, Record, Rows, Tensor, positional_names
 from optrace.recording.signature.aliasing import AliasFinder, Aliasing
 from optrace.recording.signature.caches import SignatureCache, limit_memory_of_caches
 from optrace.recording.signature.naming import TensorNamer
@@ -92,7 +92,7 @@ class Signature(TensorTable):
         kwargs = {name: namer.name_tensors_in(name, value) for name, value in keywords} if keywords else {}
         super().__init__(namer)
         self.record = Record(
-            OLDEST_FORMAT,  # the version of the file format. It is raised later if the case needs a newer one.
+            OLDEST_FORMAT_VERSION,  # the version of the file format. It is raised later if the case needs a newer one.
             op.name,
             source=op.source,
             names=op.parameters[: len(args)],

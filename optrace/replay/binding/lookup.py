@@ -48,11 +48,11 @@ class ImplementationFinder(Protocol):
 class UserModules:
     """The modules that were given as `--impl`, or as `--ref`. The first module that has an op is used.
 
-    `monitor` is told that they are being imported, so that a crash or a hang there is not blamed on a case.
+    `stage_monitor` is told that they are being imported, so that a crash or a hang there is not blamed on a case.
     """
 
-    def __init__(self, names: Sequence[str | ModuleType], monitor: StageMonitor) -> None:
-        self._user_modules = [import_user_module(name, monitor) for name in names]
+    def __init__(self, names: Sequence[str | ModuleType], stage_monitor: StageMonitor) -> None:
+        self._user_modules = [import_user_module(name, stage_monitor) for name in names]
         self._modules = [user_module.module for user_module in self._user_modules]
         self._cache: dict[Hashable, Implementation] = {}
 

@@ -35,36 +35,37 @@ def is_file_name(name: str) -> bool:
     return name.endswith(".py") or os.sep in name
 
 
-def import_user_module(name: str | ModuleType, monitor: StageMonitor) -> UserModule:
+def import_user_module(name: str | ModuleType, stage_monitor: StageMonitor) -> UserModule:
     """Import a module by its name, or a `.py` file by its path. Raises `UsageError` if that fails.
 
-    `monitor` is told of the import and of its progress, so that the parent process can time it and explain a crash.
+    `stage_monitor` is told of the import and of its progress, so that the parent process can time it and explain a
+    crash.
     """
     if isinstance(name, ModuleType):  # The program has imported it already.
         return UserModule(name, ImportScope([]))
     if name not in _imported:
-        _imported[name] = _import_in_new_scope(name, monitor)
+        _imported[name] = _import_in_new_scope(name, stage_monitor)
     return _imported[name]
 
 
-def _import_in_new_scope(name: str, monitor: StageMonitor) -> UserModule:
+def _import_in_new_scope(name: str, stage_monitor: StageMonitor) -> UserModule:
     is_file = is_file_name(name)
     if is_file and not os.path.isfile(name):
         raise UsageError(f"{name}: no such file")
     scope = ImportScope(_folders_to_search(Path(os.path.abspath(name))) if is_file else [os.getcwd()])
     registered_before = _registered_ops()
-    monitor.begin_stage(ProcessStage.IMPORTING_USER_MODULES)
+    stage_monitor.begin_stage(ProcessStage.IMPORTING_USER_MODULES)
     try:
         # `stack.paused` keeps the calls that the module makes while it loads from being recorded.
         with (
-            scope.loading(on_progress=lambda: monitor.begin_stage(ProcessStage.IMPORTING_USER_MODULES)),
+            scope.loading(on_progress=lambda: stage_monitor.begin_stage(ProcessStage.IMPORTING_USER_MODULES)),
             stack.paused(),
         ):
             module = _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         message = "".join(format_exception_only(error)).strip()
         raise UsageError(f"cannot import {name}: {message}{explain_hidden_package(error)}") from error
-    monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+    stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
     for op, definition in _registered_ops().items():
         if registered_before.get(op, definition) is not definition:
             raise UsageError(

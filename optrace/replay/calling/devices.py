@@ -52,17 +52,17 @@ def using_first_device(devices: list[DeviceInUse]) -> AbstractContextManager[obj
     return nullcontext()
 
 
-def check_for_faults(devices: list[DeviceInUse], monitor: StageMonitor) -> None:
+def check_for_faults(devices: list[DeviceInUse], stage_monitor: StageMonitor) -> None:
     """Raise `DeviceFault` if one of the devices does not work. With no devices, check all that this process has used.
 
-    The fault is first reported to `monitor`. In a worker process, that ends the process.
+    The fault is first reported to `stage_monitor`. In a worker process, that ends the process.
     """
     for device in devices or _started_devices():
         try:
             device.wait()
         except Exception as error:  # Each framework has its own classes of error.
             message = str(error.__cause__ or error).partition("\n")[0]
-            monitor.report_device_fault(message)
+            stage_monitor.report_device_fault(message)
             raise DeviceFault(message) from error
 
 

@@ -50,8 +50,8 @@ class PreparedCall:
     """A case's arguments, built for one call of one implementation.
 
     `descriptions` describes the tensors as they were built, and `live_tensors` has the framework's own objects. Both
-    include any output buffers that the implementation asks for. `monitor` is told of anything that may have damaged
-    this process. `is_reference` matters only if the case has pools.
+    include any output buffers that the implementation asks for. `stage_monitor` is told of anything that may have
+    damaged this process. `is_reference` matters only if the case has pools.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class PreparedCall:
         case: Case,
         implementation: Implementation,
         device: str | None,
-        monitor: StageMonitor,
+        stage_monitor: StageMonitor,
         is_reference: bool = False,
     ) -> None:
         self._case = case
@@ -72,7 +72,7 @@ class PreparedCall:
         if self._pool_rules is not None:
             device = self._pool_rules.choose_device(device)
         self._implementation = implementation
-        self._monitor = monitor
+        self._stage_monitor = stage_monitor
         self._device = device
         implementation.enter_import_scope()  # Imports must now find the packages that the implementation's module uses.
         self._output_buffers = _output_buffers(case.record, implementation)
@@ -176,7 +176,7 @@ class PreparedCall:
             with recorded_settings, stack.paused(), using_first_device(self._devices):
                 yield
         except (Exception, SystemExit) as error:  # The user's function may raise anything.
-            check_for_faults(self._devices, self._monitor)
+            check_for_faults(self._devices, self._stage_monitor)
             if isinstance(error, Unsupported):
                 raise
             raise FunctionRaised(error, self._explain_wrong_arguments(error)) from error
@@ -203,7 +203,7 @@ class PreparedCall:
                 device.wait()  # The function may have left work on other streams than the one that reads its results.
             observation = self.observe_finished_call(result, copy)
         if observation.out_of_bounds_write:
-            self._monitor.report_possible_damage()  # The call may also have written beyond the guards.
+            self._stage_monitor.report_possible_damage()  # The call may also have written beyond the guards.
         return observation
 
     def observe_finished_call(self, result: Any, copy: bool) -> ObservedCall:

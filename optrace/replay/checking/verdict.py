@@ -16,13 +16,14 @@ FAILURES = ("fail", "error", "crash")
 
 # A verdict's `cause` says why it has its status. It is for code to act on, whereas `reason` is for people to read.
 # An "overrun" is a write outside the call's tensors. "aliasing" is a result that wrongly shares an input's memory.
+# "structure" means that the results differ in number or in type. "unwritten" means that part of an output was not set.
 FailCause: TypeAlias = Literal[
     "values", "shape", "dtype", "structure", "unwritten", "overrun", "input changed", "aliasing"
 ]
 CrashCause: TypeAlias = Literal["signal", "timeout", "waiting for other ranks"]
 # With one of these causes, nothing is known about the kernel until the user has acted. The run cannot count as a
-# success. "guessed inputs" are generated integers that may be invalid. "undecided" means that the case does not say
-# whether an input should change.
+# success. "guessed inputs" are generated integers that may be invalid. "undecided" means that a fact is missing which
+# the verdict needs, such as whether an input should change.
 BlockingCause: TypeAlias = Literal["unreadable", "guessed inputs", "undecided", "no memory"]
 # "random" is a result that cannot be compared. "reference" means that the reference raised or crashed.
 Cause: TypeAlias = FailCause | CrashCause | BlockingCause | Literal["", "random", "not implemented", "reference"]
@@ -42,7 +43,7 @@ class Verdict:
 
     status: Status
     reason: str = ""
-    metrics: dict[str, float] = field(default_factory=dict)  # the errors of the failed output, or else the worst of all
+    metrics: dict[str, float] = field(default_factory=dict)  # the errors of the failed output, or the worst output's
     cause: Cause = ""
     # If a function raised, this has the exception's class and line. If a process died, it says how the process ended.
     crash_or_exception: str = ""
@@ -65,7 +66,7 @@ class Verdict:
         """Whether the kernel could not be judged, because of a problem that the user has to fix."""
         return self.cause in get_args(BlockingCause)
 
-    def fails_the_run(self, strict: bool = False) -> bool:
+    def fails_the_command(self, strict: bool = False) -> bool:
         """Return whether this verdict fails the run. With `strict`, so does a case whose values were not compared."""
         if self.status in FAILURES and not self.needs_user_action:
             return True
@@ -115,7 +116,7 @@ def ops_that_the_reference_never_ran(verdicts: Iterable[Verdict]) -> list[str]:
 
 def exit_status(verdicts: list[Verdict], strict: bool = False) -> int:
     """Return 1 if a case failed; else 2 if something kept a kernel from being judged, or no case passed; else 0."""
-    if any(verdict.fails_the_run(strict) for verdict in verdicts):
+    if any(verdict.fails_the_command(strict) for verdict in verdicts):
         return 1
     if any(verdict.needs_user_action for verdict in verdicts) or ops_that_the_reference_never_ran(verdicts):
         return 2

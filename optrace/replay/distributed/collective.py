@@ -121,7 +121,7 @@ class RankReference:
         """Run the reference, and return this rank's part of the answer."""
         return self._own_part(self.of_all_ranks.run())
 
-    def run_in_double(self, nudge: InputNudge | None) -> ObservedCall:
+    def run_in_double(self, nudge: InputNudge | None = None) -> ObservedCall:
         """Return this rank's part of the answer in float64. A nudge changes the inputs slightly first."""
         return self._own_part(self.of_all_ranks.run_in_double(nudge))
 

@@ -48,8 +48,8 @@ def serve_rank(
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(options.local_rank))
     stack_descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
     faulthandler.register(WRITE_STACK_SIGNAL, stack_descriptor, all_threads=False)
-    monitor = _LockstepMonitor(ChildMonitor(progress, options))
-    answer_requests(parent, _RankJudge(options, seat, monitor).judge, monitor)
+    stage_monitor = _LockstepMonitor(ChildMonitor(progress, options))
+    answer_requests(parent, _RankJudge(options, seat, stage_monitor).judge, stage_monitor)
 
 
 class _LockstepMonitor:
@@ -80,18 +80,18 @@ class _LockstepMonitor:
 class _RankJudge:
     """Judges this rank's part of each case. It joins the process group on the first case."""
 
-    def __init__(self, options: ReplayOptions, seat: Seat, monitor: StageMonitor) -> None:
+    def __init__(self, options: ReplayOptions, seat: Seat, stage_monitor: StageMonitor) -> None:
         self._options = options
         self._seat = seat
-        self._monitor = monitor
+        self._stage_monitor = stage_monitor
         self._has_joined_group = False
 
     @cached_property
     def _executor(self) -> Executor:
-        return Executor(self._options, self._monitor)
+        return Executor(self._options, self._stage_monitor)
 
     def judge(self, case: Case) -> Verdict:
-        self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        self._stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         executor = self._executor  # The user's modules load first, as one may register the collectives' backend.
         forget_earlier_output()  # If the process dies, a report shows only what it printed after this.
         options = self._options.with_own_device_for(case.record)  # This chooses the rank's own device.
@@ -117,9 +117,11 @@ class _RankJudge:
         reference = None
         if implementation := self._executor.find_reference(own_case):
             # The reference takes the inputs of all ranks at once. Only this rank's part of its answer is kept.
-            of_all_ranks = FunctionReference(implementation, gather_ranks(rank_cases), options.device, self._monitor)
+            of_all_ranks = FunctionReference(
+                implementation, gather_ranks(rank_cases), options.device, self._stage_monitor
+            )
             reference = RankReference(of_all_ranks, self._seat.rank)
-        return Trial(own_case, kernel, reference, options, self._monitor)
+        return Trial(own_case, kernel, reference, options, self._stage_monitor)
 
 
 def _with_sendable_tensors(case: Case) -> Case:

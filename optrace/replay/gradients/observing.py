@@ -40,7 +40,7 @@ class GradientObserver:
 
     implementation: Implementation
     device: str | None
-    monitor: StageMonitor  # is told each stage of the work, so that a crash can be traced to its cause
+    stage_monitor: StageMonitor  # is told each stage of the work, so that a crash can be traced to its cause
     stage: ProcessStage  # what the monitor is told while the implementation runs
     time_limit: float | None = None  # seconds for the two passes, in place of the usual timeout
     # If this is set, it takes the frameworks of the arguments, and returns the compiled function to run.
@@ -53,7 +53,7 @@ class GradientObserver:
         """
         check_gradients_fit_in_memory(case, request.inputs)
         is_reference = self.stage in (ProcessStage.REFERENCE_BACKWARD, ProcessStage.REFERENCE_IN_DOUBLE)
-        prepared_call = PreparedCall(case, self.implementation, self.device, self.monitor, is_reference)
+        prepared_call = PreparedCall(case, self.implementation, self.device, self.stage_monitor, is_reference)
         function = self.compiled_for(prepared_call.frameworks) if self.compiled_for else self.implementation.function
         observed = ObservedGradients()
 
@@ -80,14 +80,14 @@ class GradientObserver:
                 gradients, prepared_call.descriptions, request.outputs.values()
             )
 
-        self.monitor.begin_stage(self.stage, self.time_limit)
+        self.stage_monitor.begin_stage(self.stage, self.time_limit)
         try:
             observation = prepared_call.call_and_observe(run_both_passes)
         except FunctionRaised as error:
             _raise_if_not_differentiable(error, is_in_backward=bool(observed.outputs_with_graph))
             raise
         finally:
-            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+            self.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         observed.changed = tuple(observation.changed_inputs)
         observed.out_of_bounds_write = observation.out_of_bounds_write or observed.out_of_bounds_write
         return observed

@@ -45,7 +45,7 @@ class FunctionGradients:
     implementation: Implementation
     case: Case
     device: str | None
-    monitor: StageMonitor
+    stage_monitor: StageMonitor
 
     @property
     def is_builtin(self) -> bool:
@@ -68,7 +68,7 @@ class FunctionGradients:
         # A built-in op runs on the CPU, because its version on the device may be the very kernel that is judged.
         device = "cpu" if self.is_builtin else self.device
         try:
-            return GradientObserver(self.implementation, device, self.monitor, stage).observe(case, request)
+            return GradientObserver(self.implementation, device, self.stage_monitor, stage).observe(case, request)
         except FunctionRaised as error:
             raise NoBackwardPass(f"its backward pass raised {error}") from error
         except Unsupported as error:

@@ -46,12 +46,12 @@ class BatchAnswer(NamedTuple):
 class _Worker:
     def __init__(self, options: ReplayOptions, progress: SharedProgress) -> None:
         self._options = options
-        self.monitor = ChildMonitor(progress, options)
+        self.stage_monitor = ChildMonitor(progress, options)
 
     @cached_property
     def _executor(self) -> Executor:
         """The executor. It is made on the first case, so that the parent gets any import error as the answer."""
-        return Executor(self._options, self.monitor)
+        return Executor(self._options, self.stage_monitor)
 
     def answer(self, request: tuple[Job[Any], list[Case]]) -> BatchAnswer:
         job, cases = request
@@ -59,16 +59,16 @@ class _Worker:
         adapters.set_worker_variables([case.record for case in cases])
         results = []
         for position, case in enumerate(cases):
-            self.monitor.position_in_batch = position
-            self.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+            self.stage_monitor.position_in_batch = position
+            self.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
             executor = self._executor
             forget_earlier_output()  # If the process dies, a report shows only what it printed after this.
             threads_before = threading.enumerate()
             results.append(job(executor, case))
             _wait_for_new_threads(threads_before)
-            if not self.monitor.is_process_undamaged:
+            if not self.stage_monitor.is_process_undamaged:
                 break
-        return BatchAnswer(results, self.monitor.is_process_undamaged)
+        return BatchAnswer(results, self.stage_monitor.is_process_undamaged)
 
 
 def _wait_for_new_threads(threads_before: list[threading.Thread]) -> None:
@@ -84,7 +84,7 @@ def serve_jobs(options: ReplayOptions, progress: SharedProgress, parent: Connect
     """The main function of a worker process. `progress` is the shared memory to which its monitor writes."""
     prepare_child_process()
     worker = _Worker(options, progress)
-    answer_requests(parent, worker.answer, worker.monitor)
+    answer_requests(parent, worker.answer, worker.stage_monitor)
 
 
 def prepare_child_process() -> None:
@@ -99,7 +99,7 @@ def prepare_child_process() -> None:
         sys.stdout.reconfigure(line_buffering=True)  # A process that is killed never flushes its buffer.
 
 
-def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor: StageMonitor) -> NoReturn:
+def answer_requests(parent: Connection, answer: Callable[[Any], object], stage_monitor: StageMonitor) -> NoReturn:
     """Answer the parent until it sends None or closes the pipe. An `OptraceError` is sent to it as an answer."""
     while True:
         try:
@@ -113,5 +113,5 @@ def answer_requests(parent: Connection, answer: Callable[[Any], object], monitor
         except OptraceError as error:
             reply = pickle.dumps(error)
         # The process counts as idle only now, because a corrupted heap often shows only while the answer is pickled.
-        monitor.begin_stage(ProcessStage.IDLE)
+        stage_monitor.begin_stage(ProcessStage.IDLE)
         parent.send_bytes(reply)

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from optrace.model.errors import CaseError
-from optrace.model.record import OLDEST_FORMAT
+from optrace.model.record import OLDEST_FORMAT_VERSION
 from optrace.store.log.entries import CALL_LOG_PATTERN, CallBegin, CallEnd, LogHeader, MissingCalls
 from optrace.store.log.lines import DECODING_ERRORS, KeyedLine, LineDamage, pair_lines, read_blocks
 from optrace.store.log.logged_call import LoggedCall, LoggedProcess
@@ -183,6 +183,6 @@ def _read_header(path: Path) -> LogHeader | None:
     except DECODING_ERRORS as error:
         raise CaseError(f"{path}:1: not a call log: {error}") from error
     # Call logs have only ever had one version of their format, so the oldest version is also the current one.
-    if not isinstance(header, LogHeader) or header.format != OLDEST_FORMAT:
-        raise CaseError(f"{path}:1: not a call log of format version {OLDEST_FORMAT}")
+    if not isinstance(header, LogHeader) or header.format != OLDEST_FORMAT_VERSION:
+        raise CaseError(f"{path}:1: not a call log of format version {OLDEST_FORMAT_VERSION}")
     return header

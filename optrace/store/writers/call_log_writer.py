@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from optrace.model.record import OLDEST_FORMAT
+from optrace.model.record import OLDEST_FORMAT_VERSION
 from optrace.runtime.adapters import launch_of
 from optrace.store.budget import (
     BLOCK_BYTES,
@@ -59,7 +59,7 @@ class CallLogWriter:
         host = os.uname().nodename
         run, rank = self._process
         self._header = LogHeader(
-            format=OLDEST_FORMAT,  # Call logs have only ever had one version of their format.
+            format=OLDEST_FORMAT_VERSION,  # Call logs have only ever had one version of their format.
             run=run,  # the name of this execution of the program, which all its processes share
             rank=rank,
             host=host,

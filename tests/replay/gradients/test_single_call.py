@@ -18,7 +18,7 @@ def test_each_call_gives_the_same_gradients(requires_grad):
     ).set_up_trial(record(gate, *inputs))
     request = trial.find_gradients_of_kernel()
     case = single_call_case(trial.case, request)
-    prepared_call = PreparedCall(case, single_call(trial.kernel, trial.case, request, None), None, trial.monitor)
+    prepared_call = PreparedCall(case, single_call(trial.kernel, trial.case, request, None), None, trial.stage_monitor)
     with torch.no_grad():
         of_x, of_weight = gate_gradients(prepared_call.live_tensors["the incoming gradient of result"], *inputs)
     for _ in range(3):

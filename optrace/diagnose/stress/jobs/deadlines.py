@@ -61,15 +61,17 @@ def run_with_deadlines(job: Job[Result], call_seconds: float | None, executor: E
     tensors = [tensor.cut_to_touched_rows for _, tensor in case.record.all_tensors]
     seconds_for_size = _SECONDS_PER_ELEMENT * sum(tensor.count for tensor in tensors)
     limited = copy.copy(executor)
-    monitor = _LimitingMonitor(executor.monitor, case.op, call_seconds or executor.options.timeout, seconds_for_size)
-    limited.monitor = monitor
-    monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+    stage_monitor = _LimitingMonitor(
+        executor.stage_monitor, case.op, call_seconds or executor.options.timeout, seconds_for_size
+    )
+    limited.stage_monitor = stage_monitor
+    stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
     # Python now calls the monitor's `find_spec` for each new import.
-    sys.meta_path.insert(0, monitor)
+    sys.meta_path.insert(0, stage_monitor)
     try:
         result = job(limited, case)
     finally:
-        sys.meta_path.remove(monitor)
+        sys.meta_path.remove(stage_monitor)
     # The parent sets no deadline between jobs. This timer runs in C, and needs neither the heap nor a signal handler.
     faulthandler.dump_traceback_later(SECONDS_FOR_OWN_WORK + seconds_for_size, exit=True, file=2)
     return result
@@ -83,8 +85,8 @@ class _LimitingMonitor:
     reference has run in this process, optrace's own work is reported as a run of the reference.
     """
 
-    def __init__(self, monitor: StageMonitor, op: str, call_seconds: float, seconds_for_size: float) -> None:
-        self._monitor = monitor
+    def __init__(self, stage_monitor: StageMonitor, op: str, call_seconds: float, seconds_for_size: float) -> None:
+        self._stage_monitor = stage_monitor
         self._op = op
         self._call_seconds = call_seconds
         usual_seconds = min(SECONDS_FOR_OWN_WORK, max(call_seconds, _FEWEST_SECONDS_FOR_OWN_WORK))
@@ -107,23 +109,23 @@ class _LimitingMonitor:
         if stage is ProcessStage.OPTRACE_WORK:
             self._begin_own_work()
         elif stage is ProcessStage.RUNNING_REFERENCE and self._has_job_called_kernel:
-            self._monitor.begin_stage(ProcessStage.OPTRACE_WORK, self._call_seconds)
+            self._stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK, self._call_seconds)
         elif stage in (ProcessStage.IMPORTING_USER_MODULES, ProcessStage.COMPILING):
             # These stages keep their usual, long limits.
-            self._monitor.begin_stage(stage)
+            self._stage_monitor.begin_stage(stage)
         else:
-            self._monitor.begin_stage(stage, self._call_seconds)
+            self._stage_monitor.begin_stage(stage, self._call_seconds)
 
     def _begin_own_work(self) -> None:
         seconds = self._seconds_for_own_work + _TIMES_THE_LAST_CALL * self._last_call_seconds
         if self._op not in _this_process.ops_whose_kernel_has_run:
             seconds += _SECONDS_TO_START_DEVICE
         if _this_process.ops_whose_kernel_has_run:
-            self._monitor.begin_stage(ProcessStage.OPTRACE_WORK, seconds)
+            self._stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK, seconds)
         elif _this_process.has_reference_run:
-            self._monitor.begin_stage(ProcessStage.RUNNING_REFERENCE, seconds)
+            self._stage_monitor.begin_stage(ProcessStage.RUNNING_REFERENCE, seconds)
         else:
-            self._monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+            self._stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
 
     def find_spec(self, *_: Any) -> None:
         """Restart the time limit for optrace's own work. Python calls this for each new import, which may be slow."""
@@ -131,7 +133,7 @@ class _LimitingMonitor:
             self._begin_own_work()
 
     def report_possible_damage(self) -> None:
-        self._monitor.report_possible_damage()
+        self._stage_monitor.report_possible_damage()
 
     def report_device_fault(self, message: str) -> None:
-        self._monitor.report_device_fault(message)
+        self._stage_monitor.report_device_fault(message)

@@ -55,7 +55,7 @@ class FencedArgument:
     is_protected: bool = True
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
-        prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.stage_monitor)
         # A storage group has the tensors that share one block of memory.
         groups = [group for group in storage_groups(prepared_call.descriptions) if self.name in group]
         try:
@@ -89,7 +89,7 @@ class FencedAllocations:
     end: BufferEnd
 
     def __call__(self, trial: Trial, other: Trial | None) -> Verdict:
-        prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        prepared_call = PreparedCall(trial.case, trial.kernel, trial.options.device, trial.stage_monitor)
         # An adapter has `allocating_from` if its framework's allocations can be redirected to a function of ours.
         frameworks = [name for name in prepared_call.frameworks if hasattr(adapters.load(name), "allocating_from")]
         allocators = [_GuardingAllocator(framework, self.end) for framework in frameworks]
@@ -103,7 +103,7 @@ class FencedAllocations:
         for allocator in allocators:
             if overrun := allocator.find_overrun():
                 # The stray writes may have damaged this process, so later cases run in a new one.
-                trial.monitor.report_possible_damage()
+                trial.stage_monitor.report_possible_damage()
                 return Verdict("fail", overrun, cause="overrun")
             if allocator.error is not None:
                 return Verdict("error", str(allocator.error))
@@ -113,14 +113,14 @@ class FencedAllocations:
 def _call(trial: Trial, prepared_call: PreparedCall, enter_contexts: Callable[[ExitStack], None]) -> None:
     """Call the kernel, and wait for its devices. `enter_contexts` may add contexts that last until that is done."""
     # The monitor is told that the kernel is running, so that a crash or a hang is blamed on the kernel.
-    trial.monitor.begin_stage(ProcessStage.RUNNING_KERNEL)
+    trial.stage_monitor.begin_stage(ProcessStage.RUNNING_KERNEL)
     # `recorded_context` applies the framework's recorded settings, such as autocast.
     with prepared_call.recorded_context(), ExitStack() as stack:
         enter_contexts(stack)
         await_if_async(trial.kernel.function(*prepared_call.args, **prepared_call.kwargs))
         for device in accelerators_of(prepared_call.descriptions.values()):
             device.wait()
-    trial.monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+    trial.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
 
 
 class _GuardingAllocator:

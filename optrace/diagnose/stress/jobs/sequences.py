@@ -27,11 +27,11 @@ class KernelCaller:
         self._function: Function | None = None
 
     def build_arguments(self, trial: Trial) -> PreparedCall:
-        return PreparedCall(trial.case, trial.kernel, trial.options.device, trial.monitor)
+        return PreparedCall(trial.case, trial.kernel, trial.options.device, trial.stage_monitor)
 
     def observe(self, prepared_call: PreparedCall, results: list[Any] | None = None) -> ObservedCall:
         """Call the kernel, and return all that it returned or changed. Its raw result is appended to `results`."""
-        options, monitor = self._trial.options, self._trial.monitor
+        options, stage_monitor = self._trial.options, self._trial.stage_monitor
         if self._function is None:
             function = self._trial.kernel.function
             self._function = compile_function(function, prepared_call.frameworks) if options.compile else function
@@ -44,9 +44,9 @@ class KernelCaller:
             return result
 
         # The monitor is told each stage, so that a crash or a hang can be traced to its cause.
-        monitor.begin_stage(ProcessStage.COMPILING if options.compile else ProcessStage.RUNNING_KERNEL)
+        stage_monitor.begin_stage(ProcessStage.COMPILING if options.compile else ProcessStage.RUNNING_KERNEL)
         observation = prepared_call.call_and_observe(call, copy=True)
-        monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+        stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         return observation
 
 
@@ -57,7 +57,7 @@ def judge_many_calls(trial: Trial, other: Trial | None, *, count: int) -> Verdic
     verdict = trial.judge_observed_call(first)
     stopwatch = Stopwatch()
     for number in range(2, count + 1):
-        if verdict.fails_the_run() or stopwatch.seconds > _SECONDS_FOR_MANY_CALLS:
+        if verdict.fails_the_command() or stopwatch.seconds > _SECONDS_FOR_MANY_CALLS:
             break
         observation = caller.observe(caller.build_arguments(trial))
         if not _are_identical(observation, first):
@@ -100,7 +100,7 @@ def judge_around_other_call(trial: Trial, other: Trial | None) -> Verdict:
     for _ in range(2):
         caller.observe(caller.build_arguments(other))
         verdict = trial.judge_observed_call(caller.observe(caller.build_arguments(trial)))
-        if verdict.fails_the_run():
+        if verdict.fails_the_command():
             break
     return verdict
 
