@@ -69,6 +69,7 @@ def _values_of_each_rank(executor: Executor, case: Case) -> Iterator[dict[str, A
 
 def _observe_reference(executor: Executor, case: Case) -> ObservedCall:
     """Run the reference. A framework's own op runs in float64."""
+    # The stage monitor tells the parent process that the reference is running, so that a crash is blamed on it.
     reference = FunctionReference(
         _find_reference(executor, case), case, device=None, stage_monitor=executor.stage_monitor
     )

@@ -98,7 +98,7 @@ class _PrototxtReader:
         baseline = self._read_baseline()
         params = self._read_params()
         return Record(
-            format=OLDEST_FORMAT_VERSION,  # A prototxt needs nothing that later versions of optrace's file format added.
+            format=OLDEST_FORMAT_VERSION,  # A prototxt needs nothing that later format versions added.
             op=op,
             # Each argument refers to one of `tensors` by its name, or is None if the file marks that input as absent.
             args=[{"tensor": listed.name} if listed else None for listed in inputs],
