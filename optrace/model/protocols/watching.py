@@ -14,9 +14,9 @@ from optrace.model.protocols.tensors import Function
 class RelativeErrors(NamedTuple):
     """How far a tensor is from the expected one.
 
-    An element's *relative error* is its error divided by its expected size. If the values around the element are
-    usually larger, the error is divided by their size. If only one tensor has a NaN or an Inf at some place, no field
-    is finite.
+    An element's *relative error* is its error divided by its expected size. If the typical value in the element's row
+    and column is larger, the error is divided by that value's size. If only one tensor has a NaN or an Inf at some
+    place, no field is finite.
     """
 
     largest_relative_error: float
@@ -37,7 +37,11 @@ class NonFiniteFigures(NamedTuple):
 
 
 class Copyable(Protocol):
-    """A framework that can view and copy its tensors, and lets optrace read and write host tensors by address."""
+    """A framework that can view and copy its tensors.
+
+    By having these methods, the adapter also promises that the address of a tensor on the host is a real pointer.
+    optrace then reads and writes the tensor's memory through it.
+    """
 
     def new_view(self, tensor: Any) -> Any:
         """Return another object for the same elements. What is done to that object is hidden from autograd."""
@@ -49,7 +53,7 @@ class Copyable(Protocol):
 class DeviceWatching(Protocol):
     """A framework that can copy and compare tensors on their device, so that only a few numbers cross to the host.
 
-    Each function raises `Unsupported` for a tensor whose elements cannot be read.
+    Each function raises `optrace.Unsupported` for a tensor whose elements cannot be read.
     """
 
     def bytes_around(self, tensor: Any, start: int, size: int) -> Any:
@@ -75,7 +79,11 @@ class DeviceWatching(Protocol):
 
 
 class CoarseSums(Protocol):
-    """An optional method of the entry point `<framework>.builtins`, which names the ops that sum imprecisely."""
+    """A framework that can say which of its built-in ops sum imprecisely.
+
+    Unlike the others here, this method belongs to the object that finds the framework's built-in ops by their names.
+    That object is registered beside the adapter, as a Python entry point such as `torch.builtins`.
+    """
 
     def sums_coarsely_on_cpu(self, op: str) -> bool:
         """Return whether the framework's CPU kernel for the op rounds each partial sum of 16-bit inputs to 16 bits."""

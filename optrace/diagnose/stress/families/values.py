@@ -31,7 +31,7 @@ _MOST_INPUTS = 8
 _LARGEST_INT64 = 2**63 - 1
 # The squares of smaller values are subnormal, and a correct kernel may round them.
 _SMALLEST_MAGNITUDE_IN_FLOAT16 = 0.01
-# For integers of 4 and of 8 bytes: the bits of a value that is just too large for a float32, or for an int32.
+# For integers of 4 and of 8 bytes: the bits of a value that a float32, or an int32, just cannot hold exactly.
 _LARGE_INTEGER_BITS = {4: 25, 8: 33}
 
 
@@ -96,12 +96,12 @@ _PATTERNS = (
 _INDEX_WORDS: dict[IndexStyle, str] = {
     "repeated": "repeated integers in {}",
     "both ends": "the lowest and the highest integers in {}",
-    "even": "other integers in {}",
+    "uniform": "other integers in {}",
     "padding": "negative integers that stand for none in {}",
     "highest": "the highest integers in {}",
     "lowest": "the lowest integers in {}",
 }
-_INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "even", "even")
+_INDEX_STYLES: tuple[IndexStyle, ...] = (*_INDEX_WORDS, "repeated", "uniform", "uniform")
 
 
 def attempts(call: StressedCall, generator: Generator) -> Attempts:
@@ -180,9 +180,10 @@ def index_attempts(call: StressedCall, base: Variant, generator: Generator) -> A
 def _suits(style: IndexStyle, indices: ValidIndices) -> bool:
     """Return whether this way of drawing gives valid and new values for an input of indices."""
     if indices.is_permutation:  # It has the same integers in every style.
-        return style == "even"
+        return style == "uniform"
     if style == "repeated":
-        # An input with `segmented_sizes` has offsets or counts. For those, repeats only give empty segments.
+        # An input with `segmented_sizes` has offsets or counts of segments. A repeated offset is valid: it means that a
+        # segment is empty.
         return indices.may_repeat or bool(indices.segmented_sizes) or not indices.was_recorded_distinct
     # `padding_index` is negative if the op has an index that stands for "no element".
     return style != "padding" or indices.padding_index < 0

@@ -125,7 +125,7 @@ def _with_other_values(variant: Variant, name: str, call: StressedCall, generato
         floats = valid_inputs.floats[name]
         new = floats.make_valid(4 * floats.typical_magnitude * floats.draw_normal(old.shape, generator))
     elif name in valid_inputs.indices:
-        drawn = valid_inputs.indices[name].draw(variant, generator, style="even", may_repeat=True)
+        drawn = valid_inputs.indices[name].draw(variant, generator, style="uniform", may_repeat=True)
         new = old if drawn is None else drawn
     else:
         new = shuffled(old, generator)

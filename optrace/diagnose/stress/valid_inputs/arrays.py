@@ -9,7 +9,8 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _SAMPLE_SIZE = 4096
-# Summing in another order may change a result by this many times its dtype's eps, but by no more than the share below.
+# Summing in another order may change a result by this many times its dtype's eps, but by no more than
+# `_LARGEST_SHARE_FROM_ROUNDING` of its largest value.
 _EPS_OF_REORDERED_SUM = 1000
 _LARGEST_SHARE_FROM_ROUNDING = 0.1
 

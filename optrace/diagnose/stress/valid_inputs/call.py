@@ -193,7 +193,7 @@ class ValidInputs:
             ):
                 values = variant.values[self._original_by_copy[name]].astype(variant.values[name].dtype)
             else:
-                style = styles.get(name, "even")
+                style = styles.get(name, "uniform")
                 values = indices.draw(variant, generator, style, may_repeat=indices.may_repeat or is_only_for_reference)
             if values is None:
                 return None

@@ -22,7 +22,7 @@ from optrace.model.distributions import Uniform
 from optrace.model.elements import Array
 
 # How integers are drawn: evenly, from a few values, from the ends of their range, or with padding among them.
-IndexStyle: TypeAlias = Literal["even", "repeated", "lowest", "highest", "both ends", "padding"]
+IndexStyle: TypeAlias = Literal["uniform", "repeated", "lowest", "highest", "both ends", "padding"]
 
 
 _SHARE_OF_PADDING = 0.4
@@ -154,13 +154,13 @@ class ValidIndices:
         return generator.random(shape).argsort()
 
     def _draw_segments(self, variant: Variant, generator: Generator, style: IndexStyle) -> Array | None:
-        """Return offsets or counts that split the total. Only the style "even" avoids empty segments."""
+        """Return offsets or counts that split the total. Only the style "uniform" avoids empty segments."""
         (length,) = variant.shapes[self.name]
         segment_count = length - 1 if self.are_offsets else length
         total = self._total_in(variant)
         if total is None or segment_count < 1:
             return None
-        if style == "even" and total >= segment_count:
+        if style == "uniform" and total >= segment_count:
             boundaries = 1 + generator.choice(total - 1, segment_count - 1, replace=False)
         else:
             boundaries = _draw_in_style((segment_count - 1,), 0, total, generator, style)
@@ -235,7 +235,7 @@ def _draw_distinct_rows(shape: tuple[int, ...], choices: int, generator: Generat
     One row is drawn. Each row is that one plus some number, modulo `choices`.
     """
     row = _draw_distinct(shape[-1], choices, generator, style)
-    shifts = generator.integers(0, choices if style == "even" else 1, (*shape[:-1], 1))
+    shifts = generator.integers(0, choices if style == "uniform" else 1, (*shape[:-1], 1))
     return (row + shifts) % choices
 
 
