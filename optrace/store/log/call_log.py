@@ -1,9 +1,9 @@
 """Reading call logs: the files in which each recorded process lists its calls.
 
 The logs lie in the `gen_case` folder, in which the calls are also saved as test cases. A log has a header, and then one
-line as each call begins and one as it ends. A *run* is one execution of a program, with all its processes. The
-processes of a distributed job may start as separate runs. They belong to one *launch*, which is one start of the job by
-a launcher such as torchrun. Each process of that job has a number, its *rank*.
+line as each call begins and one as it ends. A *run* is one execution of a program, with all its processes. A *launch*
+is one start of a distributed job by a launcher, such as torchrun. Two launches may give their runs the same name, so
+launches are numbered too. Each process of a job has a number, its *rank*.
 """
 
 from collections.abc import Callable, Iterator
