@@ -1,6 +1,6 @@
 """`optrace.check` and `optrace.compare`, for tests that users write themselves.
 
-A *case* is one recorded call. Its `criteria` are thresholds for errors, such as `diff1=3e-3`.
+A *case* is one recorded call. `criteria` are thresholds for errors, by the name of a metric, as in `diff1=3e-3`.
 """
 
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def check(
     """Replay one case on the function `impl`, in this process. A framework's own op needs no `impl`.
 
     `ref` gives the expected results. It is a function, or "float64" for the framework's own op on the CPU in double
-    precision. With `grad`, every float input must get a gradient.
+    precision. With `compile`, the framework compiles `impl` first. With `grad`, every float input must get a gradient.
     """
     if not isinstance(case, Case):
         raise UsageError(f"check needs a case from optrace.load, not a {type(case).__name__}")

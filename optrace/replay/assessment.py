@@ -1,8 +1,9 @@
 """Assessing what a kernel did on a case: finding out what was expected, and judging the kernel by that.
 
 An `ObservedCall` holds all that one call returned or changed. The *recording* is the observed call that the case
-stores. The *precise* call is the reference's on float64 inputs. A `FormMismatch` is a failure that is found before
-values are compared. The status `ran` means that the kernel returned, but nothing showed whether it is right.
+stores. The *reference* is a trusted function for the same op, and the *precise* call is its call on float64 inputs. A
+`FormMismatch` is a failure that is found before values are compared. The status `ran` means that the kernel returned,
+but nothing showed whether it is right.
 
 A case's `record` is its content. It *has exact inputs* if their values can be rebuilt, so that the recorded results
 still apply. A *flat* case was not recorded from a Python call, and only lists inputs and outputs. A *built-in* kernel
@@ -90,6 +91,7 @@ class Assessment:
 
     def _is_known_imprecision_of_builtin(self, verdict: Verdict) -> bool:
         """Return whether the failure comes from a built-in CPU kernel that is known to keep its sums in 16 bits."""
+        # Imprecise sums do not excuse an error that is NaN or infinite.
         if verdict.cause != "values" or not math.isfinite(verdict.metrics.get("max_abs_error", math.inf)):
             return False
         is_frameworks_kernel = self.kernel.is_builtin and not self.options.compile
@@ -103,10 +105,12 @@ class Assessment:
         actual = without_changes_to(actual, self._overwritable_inputs)
         recording = None
         if record.outcome and record.status == "ok":
+            # The recorded values are the expected ones only if the inputs are the same and there is no reference.
             recording = observe_recording(self.case, with_values=record.has_exact_inputs and not self.reference)
             if self._uses_only_the_default_criterion() and is_identical_call(actual, recording):
                 notes = [ONLY_REPRODUCES_NOTE] if self._is_the_recorded_function() else []
                 return Verdict("pass", metrics={"max_abs_error": 0.0, "bad_elements": 0.0}, notes=notes)
+            # The recording may mark a result as a workspace, which is not compared, or give it its own thresholds.
             actual = judging.with_recorded_roles_and_criteria(actual, recording)
             actual, recording = without_device_differences(record, actual, recording)
             verdict = self._judge_structure_dtypes_and_shapes(actual, recording)
@@ -115,6 +119,7 @@ class Assessment:
         if record.uninitialised:  # The op is one like `empty`.
             return Verdict("ran", "its result is uninitialised", cause="random")
         verdict = self._judge_values(actual, recording)
+        # A flat case was not recorded from a call, so it has no layout of results to compare with.
         if recording and not record.flat and verdict.status in ("pass", "ran"):
             return self._review_layout(actual, recording, verdict)
         return verdict
@@ -133,6 +138,8 @@ class Assessment:
             return self._judge_by_reference(actual, self.reference, recording)
         if recording:
             return self._judge_by_recording(actual, recording)
+        # There is nothing to compare with, but the kernel must still leave its read-only inputs alone, and fill its
+        # output buffers.
         judging.check_read_only_inputs(actual, self._inputs())
         judging.check_all_written(actual, self._rules())
         return Verdict("ran", f"{_WHY_NO_OUTPUTS[record.status]}; pass --ref to compare values")
@@ -176,14 +183,16 @@ class Assessment:
         """Judge a random result by a few statistics. They can fail it, but are too weak to pass it."""
         judging.check_all_written(actual, self._rules())
         undecided = Verdict("ran", "its result is random", cause="random")
+        # A tensor with the role "out" is an output buffer, so its values before the call do not matter.
         inputs = (input_values(self.case, name) for name, t in self.case.record.tensors.items() if t.role != "out")
         has_finite_inputs = all(np.isfinite(values).all() for values in inputs)
-        # A reference that has no implementation only has stored answers, so it cannot draw again.
+        # A reference without an implementation only has stored answers, so it cannot draw a new random result.
         draw_trusted = self.reference.run if self.reference and self.reference.implementation else None
         try:
             trusted = self.reference.run() if self.reference else recording
             if trusted is None:
                 return undecided
+            # A layer of a model may make one random choice for its whole result, so one draw says little about it.
             is_layer = layer_or_tap_kind(self.case.record) == "layer"
             failure = find_wrong_distribution(
                 actual, trusted, self.run_kernel_again, draw_trusted, has_finite_inputs, is_layer
@@ -211,10 +220,11 @@ class Assessment:
         inputs = self._inputs()
         if reference.is_builtin and has_recorded_structure and (precise := self.evidence.observe_reference_in_double()):
             verdict = self._compare_using_evidence(actual, precise)
-            if verdict.passed or self._is_failure_in_double_final(verdict, precise):
+            if verdict.passed or self._is_float64_failure_final(verdict, precise):
                 return verdict
         actual, expected = without_device_differences(self.case.record, actual, reference.run())
         for name, output in expected.changed_inputs.items():
+            # An output buffer that the reference left untouched holds no expected values.
             if is_wholly_unwritten(output):
                 raise Unsupported(f"the reference does not write {name}")
         judging.check_dtypes_against_reference(actual, expected, inputs, recording if has_recorded_structure else None)
@@ -267,8 +277,8 @@ class Assessment:
             precise=self.evidence.observe_reference_in_double,
             recorded=(lambda: None) if is_recording else self.evidence.observe_recording,
         )
-        # A nudge is a slight change of the inputs. This first pass only collects the nudges on which the judge asks to
-        # run the kernel.
+        # A nudge is a random change of the inputs. `judge` may ask for the kernel's results on nudged inputs, to see
+        # how sensitive the op is. This first pass only collects those requests, and does not run the kernel.
         wanted_nudges: list[object] = []
         verdict = judge(actual, nudged_kernel=wanted_nudges.append)
         if not wanted_nudges:
@@ -277,7 +287,7 @@ class Assessment:
         # result, so that result is copied.
         return judge(actual.copied(), nudged_kernel=self.evidence.observe_nudged_kernel)
 
-    def _is_failure_in_double_final(self, verdict: Verdict, precise: ObservedCall) -> bool:
+    def _is_float64_failure_final(self, verdict: Verdict, precise: ObservedCall) -> bool:
         """Return whether a kernel that fails against a built-in op in double precision gets no second comparison.
 
         Usually the kernel is compared again with the op in the case's own dtypes, because overflow and ties show only
@@ -291,6 +301,7 @@ class Assessment:
             for output in (precise.returned_values | precise.changed_inputs).values()
             if output.description
         ]
+        # Integer results, such as indices, may differ because of ties. An error that is not finite may be an overflow.
         are_all_floats = all(DTYPES[tensor.dtype].is_float_or_complex for tensor in tensors)
         return are_all_floats and math.isfinite(verdict.metrics.get("max_abs_error", 0.0))
 

@@ -114,6 +114,8 @@ class Executor:
         reference = (
             FunctionReference(implementation, case, options.device, self.stage_monitor) if implementation else None
         )
+        # Without a reference, the recorded results are the expected ones. The built-in op then runs only in float64, to
+        # show whether rounding explains a difference.
         float64_only_reference = (
             FunctionReference(builtin, case, options.device, self.stage_monitor) if builtin and not reference else None
         )
@@ -150,6 +152,7 @@ class Executor:
             try:
                 return self.reference_finder.find(case)
             except NoImplementation as error:
+                # Such a case has no results of its own to compare with, so a missing reference is reported.
                 if case.in_suite and not _has_all_values(record) and not is_builtin_wanted:
                     raise NoImplementation(f"in the reference, {error}") from None
         return None if record.outputs and _has_all_values(record) and not is_builtin_wanted else builtin

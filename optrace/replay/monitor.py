@@ -1,4 +1,7 @@
-"""How a worker tells the process that started it what it is doing, so that a crash can be traced to its cause."""
+"""How a worker reports what it is doing, so that a crash can be traced to its cause.
+
+A *worker* is a child process that runs kernels. Its reports go to the process that started it.
+"""
 
 import enum
 from typing import Protocol
@@ -27,7 +30,7 @@ class StageMonitor(Protocol):
         """Report that a stage begins. `time_limit` is the seconds that it may take, in place of the usual timeout."""
 
     def report_possible_damage(self) -> None:
-        """Report that this process may be damaged, so that later cases should run in a new one."""
+        """Report that this process's memory may be damaged, so that later cases should run in a new process."""
 
     def report_device_fault(self, message: str) -> None:
         """Report an error after which a device is unusable. In a worker, this ends the process."""

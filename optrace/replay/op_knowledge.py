@@ -96,7 +96,8 @@ def without_device_differences(
 
     For example, a normalisation of bfloat16 also returns its means: as bfloat16 on the CPU, and as float32 on CUDA.
     """
-    # This is the adapter that knows how the op differs between devices, if there is one.
+    # This is the adapter that knows how the op differs between devices, if there is one. Only an op with several
+    # results has such differences.
     portable_ops = adapters.portable_ops(record.op) if len(expected.returned_values) > 1 else None
     if portable_ops is None:
         return actual, expected

@@ -11,8 +11,8 @@ from optrace.model.criteria import Criteria
 from optrace.model.record import Record
 
 FLOAT64_REFERENCE = "float64"  # As a `--ref`, this names a framework's own ops on the CPU in double precision.
-DEFAULT_TIMEOUT = 300.0
-LONGEST_TIMEOUT = 1e8
+DEFAULT_TIMEOUT = 300.0  # seconds
+LONGEST_TIMEOUT = 1e8  # seconds
 _EXTRA_SECONDS_TO_IMPORT = 5
 
 
@@ -26,7 +26,7 @@ class ReplayOptions:
     compile: bool = False
     criteria: Criteria = field(default_factory=dict)  # thresholds for how close an output must be, by metric
     timeout: float = DEFAULT_TIMEOUT  # seconds for one call; it is enforced only in a worker process
-    import_timeout: float | None = None  # If this is set, the property `seconds_to_import` returns it.
+    import_timeout: float | None = None  # seconds for which an import may stall; None means a bit more than `timeout`
     allows_float64_runs: bool = True  # The reference may be run in double precision.
     wants_error_maps: bool = False  # A failure then carries a map of where the errors lie.
     wants_crash_traces: bool = False  # A crash then carries the kernel's stack, and its last printed output.

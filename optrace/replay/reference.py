@@ -68,7 +68,8 @@ class FunctionReference:
         except ReferenceRefuses:
             record = self.case.record
             ran_on_an_accelerator = record.status == "ok" and accelerators_of(record.tensors.values())
-            # The CPU lacks many kernels for float16 and float8. `can_widen` says that some float is not yet float64.
+            # A built-in reference runs on the CPU, which lacks many kernels for float16 and float8. So it is tried
+            # again in float64. `can_widen` says that some float is not yet float64.
             if self.is_builtin and ran_on_an_accelerator and can_widen(record):
                 return self.run_in_double()
             raise

@@ -6,8 +6,8 @@ it.
 
 *Trouble* is such a death or exception. A verdict's `crash_or_exception` identifies it, by the exit code or by the
 exception's class and line, and is empty if there was none. A `WorkerDeath` is what the pool returns for a case whose
-worker died or hung. Its `stage` is what the worker was doing then. A *job* is a function that a worker runs on a case,
-with the `Executor` that has imported the user's modules.
+worker died or hung. Its `stage` is what the worker was doing then. A *worker* is a child process that runs kernels. A
+*job* is a function that a worker runs on a case, with the `Executor` that has imported the user's modules.
 """
 
 import time
@@ -66,11 +66,13 @@ class CrashReviewer:
     def _review_trouble(self, case: Case, result: Verdict | WorkerDeath, revises_earlier: bool) -> Verdict:
         """Return the verdict on a case that met trouble. If other cases ran before it, it is first run again alone."""
         verdict = _as_verdict(result)
+        # An exception's line tells where it arose. An exit code does not, so deaths are also told apart by their op.
         kind_of_trouble = (
             (case.op, verdict.crash_or_exception, verdict.status)
             if isinstance(result, WorkerDeath)
             else (verdict.crash_or_exception, verdict.status)
         )
+        # A worker that died while it was idle died between cases, so this case cannot be the cause.
         ran_in_used_worker = bool(self._earlier_cases) or (
             isinstance(result, WorkerDeath) and result.stage is ProcessStage.IDLE
         )
@@ -101,6 +103,7 @@ class CrashReviewer:
     ) -> Verdict:
         """Return the verdict on a case that met trouble after other cases, but not when it ran alone."""
         trouble = _trouble_in(result)
+        # There is no need to search if the cause has been found before, or if this case also fails when alone.
         if trouble in self._troubles_traced_to_earlier_case or result_alone.status in FAILURES:
             return result_alone
         suspects = self._find_cases_that_cause(case, trouble)
@@ -110,6 +113,7 @@ class CrashReviewer:
             return result_alone if was_idle else _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
 
         earlier_cases = [judged.case for judged in suspects]
+        # If the references bring the trouble back without any kernel, no kernel is to blame.
         if self._reproduces(trouble, partial(_run_references, earlier_cases, ProcessStage.RUNNING_REFERENCE), case):
             result_alone.notes.append(
                 f"the reference of {suspects[-1].case.op} damages its process, so later cases ran again"
@@ -117,6 +121,7 @@ class CrashReviewer:
             return result_alone
         self._troubles_traced_to_earlier_case.add(trouble)
         culprit = suspects[-1]
+        # If both cases are of one op, a failure of this case already blames the right op.
         if culprit.case.op == case.op or not revises_earlier:
             how = f"but only after other cases, the last of which is {culprit.case}"
             return _as_failure(result, f"{_describe(result)}, {how}").for_case(case)
@@ -137,12 +142,14 @@ class CrashReviewer:
             return self._reproduces(trouble, partial(_judge_after, [judged.case for judged in earlier]), case)
 
         all_earlier = list(self._earlier_cases)
+        # Go back through more and more of the latest cases, until the trouble comes.
         length = 1
         while not trouble_comes_after(all_earlier[-length:]):
             if length >= len(all_earlier):
                 return []
             length *= 4
         suspects = all_earlier[-length:]
+        # Then find, by bisection, how many of those cases must run, counted from the first.
         too_few, enough = 0, len(suspects)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2

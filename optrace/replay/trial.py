@@ -3,7 +3,8 @@
 An `ObservedCall` holds all that one call returned or changed. A case's `record` is its content. *Guessed* integers are
 inputs, such as indices, that optrace generated because the case has no values for them, and that may be invalid for the
 op. A *launch* is one run of a kernel in a language such as Triton. A `GradientRequest` says which gradients to compute,
-and an *incoming* gradient is one that is sent into an output.
+and an *incoming* gradient is one that is sent into an output. The *reference* is a trusted function for the same op,
+and the *recording* is what the recorded call did.
 """
 
 from __future__ import annotations
@@ -56,7 +57,9 @@ class Trial:
     stage_monitor: StageMonitor  # is told each stage of the work, so that a crash can be traced to its cause
     time_limit: float | None = None  # seconds for the kernel's call, in place of `options.timeout`
     judge_arrays: ArrayJudge = judge_with_escalation  # compares two arrays; may ask for a run in float64 to decide
-    float64_only_reference: Reference | None = None  # gives results in float64 if there is no reference
+    # If there is no `reference`, this gives the expected gradients, and the results in float64 that show whether
+    # rounding explains a difference from the recording.
+    float64_only_reference: Reference | None = None
     checks_gradients: bool = True  # Without this, only the forward pass is judged.
     # If this is set, it gives the expected gradients, and the reference does not.
     substitute_gradient_reference: GradientReference | None = None
@@ -72,6 +75,7 @@ class Trial:
         has_requested_reference = self.reference is not None and (
             self.options.wants_builtins_in_float64 or not self.reference.is_builtin
         )
+        # This marks a case that the references from `--ref` do not cover.
         verdict.lacks_reference = bool(self.options.reference_names) and not has_requested_reference
         return verdict
 
@@ -95,6 +99,7 @@ class Trial:
             return Verdict("fail", actual.out_of_bounds_write, cause="overrun")
         verdict = self._compare(actual)
         # Only a kernel language, such as Triton, may use a lower precision that the case does not declare.
+        # `launch_precisions` lists the languages that can report such a precision.
         if verdict.cause == "values" and not self.lower_precisions_seen and adapters.launch_precisions():
             actual = actual.copied()  # The next run may write to the memory of this one's result.
             self._find_lower_precisions_of_launches()
@@ -240,6 +245,7 @@ class Trial:
             self.stage_monitor.begin_stage(ProcessStage.RUNNING_KERNEL_ON_GUESSED_INTEGERS)
         else:
             self.stage_monitor.begin_stage(ProcessStage.RUNNING_KERNEL, self.time_limit)
+        # The result is copied if a reference runs next, since that call could write to the same memory.
         actual = prepared_call.call_and_observe(function, copy=self.reference is not None)
         self.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
         return actual

@@ -27,7 +27,10 @@ class TracedCalls(Protocol):
         """
 
     def keep_calls_out_of_exports(self) -> None:
-        """Make `send_when_run` raise in code that is being exported to run without Python. This is called once."""
+        """Make `send_when_run` raise in code that is being exported, since exported code must run without Python.
+
+        optrace calls this method once.
+        """
 
     def wait_for_sent_values(self) -> None:
         """Wait until the compiled code that this thread has started has made all its calls of `receive`."""

@@ -44,7 +44,8 @@ class Recorder(Protocol):
         """Return `function(*args, **kwargs)`, and record it as a call of `op` if the user's settings select it.
 
         `caller` is the frame of the user's code that made the call; only its `f_code` and `f_lineno` are read. `module`
-        is the path of the model's layer that is running. `params` are added to the params of this call's case.
+        is the path of the model's layer that is running, such as `layers.0.mlp`. `params` are added to the params of
+        this call's case.
         """
 
 
@@ -65,9 +66,10 @@ class StepListener(Protocol):
 
     @property
     def counts_steps_by_module_calls(self) -> bool:
-        """Whether each call of the outermost module still counts as a step, because nothing better has been seen.
+        """Whether each call of the outermost module still counts as a step.
 
-        If not, the caller of `note_outermost_call` need not work out `has_parameters`.
+        That ends once an optimiser or the program's calls of `optrace.step()` mark the steps. From then on, the caller
+        of `note_outermost_call` need not work out `has_parameters`.
         """
 
     def note_optimiser(self, key: Hashable) -> None:
@@ -77,7 +79,10 @@ class StepListener(Protocol):
         """Note that the optimiser with this key has made a step, or has skipped one."""
 
     def note_outermost_call(self, module: object, has_parameters: bool) -> None:
-        """Note that a module, which is a model or a layer, is about to run, and that no other module has called it."""
+        """Note that a module, which is a model or a layer, is about to run, and that no other module has called it.
+
+        `has_parameters` says that the module has weights, unlike an activation or a loss.
+        """
 
 
 class StepReporting(Protocol):
@@ -87,7 +92,10 @@ class StepReporting(Protocol):
     """
 
     def report_steps(self, listener: StepListener) -> None:
-        """Report optimisers and outermost modules to the listener while optrace records, even without `attach`."""
+        """Report optimisers and outermost modules to the listener while optrace records.
+
+        This must also work if the hook is not attached.
+        """
 
     def switch(self, is_on: bool) -> None:
         """Send this thread's ops to the attached hook if `is_on`. Otherwise let them bypass the hook."""
@@ -109,7 +117,10 @@ class Builtins(Protocol):
         """Return whether the op's name is that of one of the framework's built-in ops."""
 
     def function(self, op: str) -> Function:
-        """Return the function that runs a built-in op. Raises `Unsupported` for an op that a case may not run."""
+        """Return the function that runs a built-in op.
+
+        A case may come from a stranger, so this raises `Unsupported` for an unsafe op, such as one that touches files.
+        """
 
     def defined_by(self, op: str, module: ModuleType) -> Function | None:
         """Return the function that runs a custom op, if this module of the user's registers or exports the op."""

@@ -24,16 +24,16 @@ class Adapter(Protocol):
         """Return whether instances of this class are the framework's tensors."""
 
     def locate(self, tensor: Any) -> tuple[DescriptionKey, int]:
-        """Return the tensor's description key, and the address of its first element or 0. This runs on every call.
+        """Return the tensor's description key, and the address of its first element, or 0 if it has no address.
 
         The description key starts with the tensor's class. Tensors with equal description keys must have equal
-        descriptions.
+        descriptions. This runs on every recorded call, so it must be quick.
         """
 
     def describe(self, tensor: Any) -> Tensor:
         """Return the tensor's description without reading its values.
 
-        Its `offset` is the first element's address modulo the alignment of the framework's allocations.
+        The description's `offset` is the first element's address modulo the alignment of the framework's allocations.
         """
 
     def read(self, tensor: Any) -> Array:
@@ -89,7 +89,10 @@ class InPlaceWriting(Protocol):
     """A framework whose tensors can take new values in place, so that a call can be repeated in the same buffers."""
 
     def overwrite(self, storage: Any, memory: Array, views: list[Any]) -> None:
-        """Copy the bytes of `memory` into `storage`, which `upload` returned. The tensors in `views` share it."""
+        """Copy the bytes of `memory` into `storage`, which `upload` returned.
+
+        The tensors in `views` lie in `storage`. They are given so that the framework can mark them as changed.
+        """
 
 
 class StreamWaiting(Protocol):
@@ -133,7 +136,7 @@ class Stateful(Protocol):
     """A framework with settings that change results, such as autocast."""
 
     def snapshot(self) -> Hashable:
-        """Return a value that changes whenever the result of `state` does. This runs on every call."""
+        """Return a value that changes whenever the result of `state` does. It is asked for on every op call."""
 
     def state(self) -> dict[str, Any]:
         """Return the settings that differ from their defaults, as JSON."""
@@ -193,7 +196,11 @@ class LayerRunning(Protocol):
     """
 
     def forward_of(self, cls: type, is_random: bool) -> Function:
-        """Return the function that runs a layer of this class. `is_random` says that the recorded call was random."""
+        """Return the function that runs a layer of this class.
+
+        `is_random` says that the recorded call drew random numbers. If it did not, and the new call does, the function
+        should raise `Unsupported`, because no particular result can be expected.
+        """
 
 
 class Differentiable(Protocol):

@@ -14,9 +14,10 @@ from optrace.model.protocols.tensors import Function
 class RelativeErrors(NamedTuple):
     """How far a tensor is from the expected one.
 
-    An element's *relative error* is its error divided by its expected size. If the typical value in the element's row
-    and column is larger, the error is divided by that value's size. If only one tensor has a NaN or an Inf at some
-    place, no field is finite.
+    An element's *relative error* is its error divided by its expected magnitude, or by the typical magnitude around it
+    if that is larger. The *typical magnitude* is a cautious average of the expected magnitudes, which is lower where
+    the element's row or column has small values. It keeps an element near zero from getting a huge relative error. If
+    only one tensor has a NaN or an Inf at some place, no field is finite.
     """
 
     largest_relative_error: float

@@ -62,7 +62,7 @@ def _wanted_params(implementation: Implementation, record: Record, positional_co
 
 def _is_default(parameter: Parameter, node: JsonNode) -> bool:
     """Return whether the parameter's default, written as a node, is the same as this node."""
-    # The default is encoded as recording would do it: first as a hashable summary, and from that as a node.
+    # A value becomes a node in two steps: it is first turned into a hashable summary, and the summary into a node.
     (summary,) = ArgumentScanner().scan([parameter.default])
     return repr(to_node(summary)) == repr(node)  # `==` would take 1, 1.0 and True for the same value.
 

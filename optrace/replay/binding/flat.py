@@ -27,7 +27,7 @@ Parameters: TypeAlias = Mapping[str, Parameter]
 def outputs_taken_as_buffers(record: Record, parameters: Parameters) -> list[str]:
     """Return the outputs for which the function has a required parameter of the same name.
 
-    Return none if too few parameters would then be left for the inputs.
+    Return an empty list if the other parameters are too few to take the inputs.
     """
     if not record.flat:
         return []
@@ -52,6 +52,7 @@ def bind_flat_case(
     if len(inputs) > len(free_parameters):
         return None
     for name, node in zip(free_parameters, inputs, strict=False):
+        # An input that is None is absent, so its parameter keeps its default if it has one.
         if node is not None or _is_required(parameters[name]):
             nodes[name] = node
     _check_for_misspelt_params(record, parameters, unfilled=parameters.keys() - nodes.keys())

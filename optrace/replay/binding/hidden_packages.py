@@ -14,7 +14,8 @@ from types import ModuleType
 
 from optrace.runtime.names import LIBRARY_FOLDERS
 
-_IMPORT_MACHINERY = ("importlib", "optrace")  # Their frames may lie between an `import` and the loaded module.
+# In a traceback, frames of these packages may lie between an `import` statement and the module that it loads.
+_IMPORT_MACHINERY = ("importlib", "optrace")
 
 
 def explain_hidden_package(error: BaseException) -> str:

@@ -96,10 +96,12 @@ class Implementation:
         return True
 
     def is_recorded_function_of(self, record: Record) -> bool:
-        """Return whether this is the function that was recorded in the case. The package of its module is ignored.
+        """Return whether this is the function that was recorded in the case.
+
+        The module's package is ignored, because a file that is imported by its path has no package in its name.
 
         All lambdas of one scope have the same name, and so do all closures from one factory. Such a function counts
-        only if it is also decorated as the case's op, or if one of its modules has it under the op's name.
+        only if it is also decorated as the case's op, or if one of `modules_with_classes` has it under the op's name.
         """
         name = self.qualified_name
         if name != record.source and _without_package(name) != _without_package(record.source):

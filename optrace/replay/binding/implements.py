@@ -53,9 +53,10 @@ def implements(
 ) -> Callable[[F], F]:
     """Declare, for replay, that a function implements an op. `ops` may list names and patterns, with `;` between.
 
-    With `dtypes`, it takes only cases whose first input has one of them. With `framework`, it gets its tensors
-    in that framework, whichever one they were recorded in. It may overwrite or return the inputs that `clobbers`
-    names. `criteria` are the thresholds for its errors, in place of the case's own.
+    With `dtypes`, the function takes only cases whose first input has one of them. If only floats are listed, inputs
+    that are not floats are passed over, and the other way round. With `framework`, the function gets its tensors in
+    that framework, whichever one they were recorded in. It may overwrite or return the inputs that `clobbers` names.
+    `criteria` are the thresholds for its errors, in place of the case's own.
     """
     if not isinstance(ops, str) or not ops.strip():
         raise UsageError('implements needs the name of an op, as in @optrace.implements("rms_norm")')

@@ -8,7 +8,8 @@ A `Record` is the content of a case, and its `source` is the recorded function, 
 `Implementation` wraps a function that was found. A module's *scope* is its own `sys.path` and packages. A *layer* is a
 part of a model, such as an `nn.Module`, and its class's `forward` implements it.
 
-`MistypedName` is raised for a name that looks like a typing mistake, and `Unsupported` declines a case.
+`MistypedName` is raised for a name that looks like a typing mistake, and `Unsupported` declines a case. A case file may
+come from a stranger, so a case may not run just any function, such as one that writes files.
 """
 
 import os
@@ -140,7 +141,10 @@ class UserModules:
         return f"{case.op} is not implemented{did_you_mean(case.op, names)}"
 
     def _check_for_mistyped_claims(self, case: Case) -> None:
-        """Raise `MistypedName` if a claim names none of the ops that were recorded together with this case."""
+        """Raise `MistypedName` if a claim names none of the ops that were recorded together with this case.
+
+        Such a claim may be misspelt. The recorded function would then run in place of the user's kernel, and pass.
+        """
         all_claims = [claim for module in self._modules for claim in _claims_of(module)]
         if not all_claims:
             return
@@ -183,7 +187,10 @@ def _check_for_duplicate_claims(op: str, op_claims: list[Claim]) -> None:
 
 
 def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
-    """Raise `MistypedName` if the op is claimed in a module that this one imports with a plain `import module`."""
+    """Raise `MistypedName` if the op is claimed in a module that this one imports with a plain `import module`.
+
+    Such a claim is not used, so the recorded function would run in place of the user's kernel, and pass.
+    """
     for imported in list(vars(module).values()):
         if isinstance(imported, ModuleType) and _claims_on(op, imported):
             raise MistypedName(
@@ -195,8 +202,8 @@ def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
 def _ops_recorded_with(case: Case) -> set[str]:
     """Return the names of all the ops that were recorded together with the case, including its own op.
 
-    An op's cases lie in one folder, whose name is the op's name as `safe_name` spells it. The folders of the other ops
-    lie beside it.
+    An op's cases lie in one folder, whose name is the op's name, changed by `safe_name` into a valid file name. The
+    folders of the other ops lie beside it.
     """
     op_folder = case.path.absolute().parent
     if op_folder.name != safe_name(case.op):
@@ -221,7 +228,10 @@ class OneFunctionForAllOps:
         return Implementation(function, self._modules_with_classes(), first_claim)
 
     def _modules_with_classes(self) -> list[ModuleType]:
-        """Return the function's module, unless it is the standard library's, whose classes a case may not name."""
+        """Return the modules in which the classes of a case's arguments are looked for.
+
+        That is the function's module, unless it is the standard library's, whose classes a case may not name.
+        """
         module = sys.modules.get(getattr(self._function, "__module__", None) or "")
         if module is None or module.__name__.partition(".")[0] in sys.stdlib_module_names:
             return []
@@ -236,9 +246,10 @@ def find_builtin(op: str) -> Implementation | None:
 
 
 def find_builtin_on(device: str | None, record: Record) -> Implementation | None:
-    """Return what `find_builtin` does, fitted to this device. Raises `Unsupported` too if the device lacks the op.
+    """Return a framework's own op, fitted to this device, or None.
 
-    Fitting may mean that other ops compute the result. The implementation's `note_on_pass` then says so.
+    Fitting may mean that other ops compute the result. The implementation's `note_on_pass` then says so. Raises
+    `Unsupported` if a case may not run the op, or if the device lacks it.
     """
     _check_has_something_to_run(record)
     if layer := recorded_layer_of(record):
