@@ -27,13 +27,15 @@ def least_squares_factor(basis: Array, target: Array) -> float:
 def unexplained_bias(expected: Array, errors: Array, trusted_bias: float, dtype: DType) -> float:
     """Return the bias of the errors if it is too large to come from rounding, or else zero.
 
-    The caller has multiplied both arrays by the same weights. Elements that are zero in both arrays are ignored.
+    The caller has multiplied both arrays by the same weights, so that large and small elements count alike. Elements
+    that are zero in both arrays are ignored.
 
     `trusted_bias` is the bias of a result that is known to be correct, such as a reference's, against the same
     `expected` values. The bias may exceed it by as much as rounding explains.
     """
     count = int(np.count_nonzero(expected))
     bias = least_squares_factor(expected, errors)
+    # In float32 and wider dtypes, a few long sums may have large errors that go in one direction by chance.
     if not bias or (count < _MIN_SAMPLES and is_float32_or_wider(dtype)):
         return 0.0
     limit = _bias_limit(expected, errors, bias, count, dtype)
@@ -50,8 +52,8 @@ def _bias_limit(expected: Array, errors: Array, bias: float, count: int, dtype: 
     element_scatter = _CHANCE_DEVIATIONS * math.sqrt(variance)
     mean_scatter = element_scatter / math.sqrt(count)
     if count < _MIN_SAMPLES:
-        # `limits.bias` covers two roundings, and a few elements may all share four. A result of 8 bits may also have
-        # been rounded to the neighbouring value.
+        # `limits.bias` allows for two roundings. It is doubled, since so few elements may have four in common. A result
+        # of 8 bits may also have been rounded to the neighbouring value.
         last_step = dtype.eps if dtype.size < 2 else 0.0
         return 2 * limits.bias + element_scatter + last_step
     limit = limits.bias + mean_scatter

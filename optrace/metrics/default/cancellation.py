@@ -3,10 +3,14 @@
 A correct kernel can have errors that are large for the size of its result, for two reasons:
 
 - *Cancellation*: an element is a small sum of large summands, and has their rounding error.
-- A *jump*: rounding moves a value inside the op across a threshold, as at a ReLU or in a choice of experts.
+- A *jump*: rounding moves a value inside the op across a threshold, as at a ReLU or in a top-k choice.
 
-Both are found by *probes*, which are runs of the op on changed inputs. Probes give each element's slope, and its second
-difference `|f(x + h) + f(x - h) - 2 f(x)|`, which is large where the result is noisy or jumps.
+Both are found by *probes*, which are runs of the op on changed inputs. Probes give each element's slope, which is how
+far it moves for a relative change of the inputs. They also give its second difference `|f(x + h) + f(x - h) - 2 f(x)|`,
+which is large where the result is noisy or jumps.
+
+An error is *widespread* if several elements have errors of about that size, and *isolated* if not. Rounding moves many
+elements, so a widespread error is allowed to be larger.
 """
 
 from functools import cached_property
@@ -23,10 +27,10 @@ from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
 
 # The unit of these limits is the error that a value as large as the element's summands would be allowed. An "error" is
-# measured from the float64 result. Without that result, the "distance" from the expected result is measured instead.
+# measured from a reference's result in float64. Without a reference, the "distance" from the expected result is used.
 _MAX_MEAN_ERROR = 0.09  # In 16 bits, this is the error of two roundings.
 _MAX_MEAN_DISTANCE = 0.115
-_MAX_MEAN_DISTANCE_OF_VECTORS = 0.28  # PyTorch's CPU kernels keep the sums of some weights' gradients in 16 bits.
+_MAX_MEAN_DISTANCE_OF_VECTORS = 0.28  # It is higher because PyTorch on a CPU sums some 1-D gradients in 16 bits.
 _MAX_KERNEL_NOISE = 0.27  # This is the median second difference of a kernel that rounds twice.
 _MAX_MEAN_SIGNED_ERROR = 0.2
 _MAX_WIDESPREAD_ERROR = 8  # It is this high because the size of one element's summands is only an estimate.
@@ -41,8 +45,8 @@ _MIN_NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this 
 _MAX_WIDESPREAD_JUMP = 4  # as a multiple of the jumps that the probes cause in the element's row and column
 _MAX_ISOLATED_JUMP = 2  # as a multiple of the jump that the probes cause at the element itself
 
-# These limit the kernel's distance from a recorded result that has jumped. They are factors on the kernel's second
-# differences: on each one, on their norm, and on their median.
+# These limit the kernel's distance from a recorded result in which rounding caused jumps. They are factors on the
+# kernel's second differences: on each one, on their norm, and on their median.
 _MAX_JUMP_OF_RECORDING = 6
 _MAX_NORM_OF_JUMPS = 0.5
 _MAX_MEDIAN_OF_JUMPS = 0.3
@@ -91,11 +95,12 @@ class CancellationAndJumps:
     def explainable_errors(self, allowed_errors: Array) -> Array:
         """Return the largest error that cancellation and jumps can explain at each element.
 
-        It is zero if the errors as a whole do not look like rounding. `allowed_errors` has the ordinary limits. An
-        error may be larger if it is widespread, which means that several elements have errors of about that size.
+        It is zero if the errors as a whole do not look like rounding. `allowed_errors` has the ordinary limits,
+        which follow from the expected values alone.
         """
         if self._has_recording_jumped() and self._do_jumps_go_both_ways(allowed_errors):
             return _MAX_JUMP_OF_RECORDING * _own_or_typical_size(self._second_differences)
+        # For each element, this is the error that a value as large as its summands would be allowed.
         error_units = self._typical_rtol * np.maximum(self._summand_sizes, self.min_summand_sizes)
         is_noisy = self._is_noise_everywhere or self.has_jumps
         if not (is_noisy and self._are_errors_small_on_average(error_units)):
@@ -173,7 +178,8 @@ class CancellationAndJumps:
         mean_error = max(errors[is_large].mean(), np.minimum(errors, 1).mean())
         if self._extra_results:
             return bool(mean_error <= _MAX_MEAN_ERROR)
-        # Noise in the kernel itself excuses nothing. If it is large, the kernel is at fault and not the recording.
+        # Without a reference, the second differences show the kernel's own noise. If that noise is large, the distance
+        # comes from the kernel, and not from the recorded result.
         kernel_noise = 0.0
         if self._sizes.any():
             kernel_noise = np.median((self._second_differences / error_units)[self._sizes > 0])
@@ -206,7 +212,7 @@ class CancellationAndJumps:
 
     @cached_property
     def has_jumps(self) -> bool:
-        """Whether rounding may cause jumps. It cannot if the op applies a threshold directly to its inputs."""
+        """Whether rounding may cause jumps. It cannot if the op compares only its inputs, which need no rounding."""
         if self._extra_results is None or not self._is_jump.any():
             return False
         usual_change = self._probes.step * quantile_of_nonzero(self._slopes, UPPER_QUARTILE)

@@ -26,9 +26,11 @@ def judge_default(
     max_error = 0.0
     faults = None  # Most correct results never need this object, so it is made on first use.
     for slices in pair.tile_slices():
+        # The cheap test is skipped if there are extra results, because they can show faults that it would miss.
         tile_error = None if extra_results else quick_pass.max_error(slices)
         if tile_error is None:
-            # A tile in which most elements are far off gets a rough score, which is quicker to compute.
+            # A tile in which most elements are far off gets a rough score, which is quicker to compute. That score
+            # is not used with extra results or probes, because they may explain even large errors.
             rough_score = None if extra_results or probes else score_if_mostly_wrong(pair, slices)
             score = rough_score or score_tile(pair, slices, extra_results, probes)
             tile_error = score.max_error

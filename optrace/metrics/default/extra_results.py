@@ -21,7 +21,7 @@ class ExtraResults:
 
     float64_result: Array  # the reference's result from float64 inputs, which counts as the true result
     recorded: Array | None = None  # the recorded result, if that is not the expected one
-    nudged: NudgedResults = field(default_factory=dict)  # the float64 result for each small change of the inputs
+    nudged: NudgedResults = field(default_factory=dict)  # the float64 result for each nudge (a change of the inputs)
     simulation: Simulation | None = None  # float64 results with random rounding errors in intermediate values
 
     def read(self, slices: TileSlices, as_type: type[np.inexact]) -> Self:

@@ -2,6 +2,9 @@
 
 A correct kernel rounds its result to the nearest value of the result's dtype. A *step* is the gap between neighbouring
 values of that dtype. A value's *loss* is how many steps nearer to zero it is than the true value.
+
+*Truncation* is rounding towards zero. A correct kernel can look as if it truncates, if it multiplies its result by a
+constant, such as 1/3, that was rounded down.
 """
 
 import numpy as np
@@ -15,12 +18,12 @@ _FEWEST_DISTINCT_VALUES = 32  # Equal values are rounded alike, so they count on
 _MIN_MEAN_LOSS = 0.15  # Truncation loses half a step on average, and less where many results are exact.
 _MAX_MEAN_LOSS = 0.7
 _MAX_DEVIATION_OF_LOSS = 1.0  # The losses from truncation alone have a standard deviation of 0.29.
-_MAX_UNEVENNESS_OF_LOSS = 0.15
+_MAX_UNEVENNESS_OF_LOSS = 0.15  # in steps: how much the mean loss may depend on the mantissa
 _MAX_COUNTED_LOSS = 3  # A larger loss counts as this many steps, so that outliers do not decide.
 # Truncation must explain the losses better than a rounded constant factor does. This is the least value of twice the
 # logarithm of the ratio of their likelihoods.
 _MIN_LIKELIHOOD_GAIN = 6
-FEWEST_ROUNDED_DOWN = 8  # This many values must be below the nearest one, to show that a result is exactly truncated.
+FEWEST_ROUNDED_DOWN = 8  # To show truncation, this many values must be nearer to zero than correct rounding puts them.
 _LOSS_OF_FLOAT32 = 0.02  # A kernel's own arithmetic in float32 may change a value's loss by this much.
 # If values are all whole although that is less likely than this, the op is meant to give whole numbers.
 _MIN_CHANCE_OF_ALL_WHOLE = 1e-4
@@ -31,7 +34,7 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
 
     `truth` is the most precise result that is known. Truncation gives values of all sizes the same mean loss. A
     constant factor that was correctly rounded down also shrinks all values. But then the loss of a value just below a
-    power of two is twice that of a value just above one.
+    power of two is twice that of a value just above that power.
     """
     if dtype.size > 2 or actual.dtype.kind == "c" or not actual.size:
         return False
@@ -56,7 +59,7 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
 
 
 def is_exactly_truncated(actual: Array, float64_result: Array, dtype: DType) -> bool:
-    """Return whether the values are the float64 result rounded towards zero, and no constant factor explains that.
+    """Return whether the values are the op's result in float64, truncated, and no constant factor explains that.
 
     This needs far fewer values than `is_truncated`, but finds only kernels that have no other error.
     """
@@ -111,6 +114,7 @@ def gives_only_whole_numbers(actual: Array, expected: Array, dtype: DType) -> bo
     if actual.dtype.kind == "c" or not all(map(are_whole_numbers, (spread_sample(expected), expected, actual))):
         return False
     distinct = np.unique(expected[expected != 0])
+    # This is the chance that so many values with random fractions would all be rounded to whole numbers.
     chance = np.minimum(gap_between_values(distinct, dtype), 1).prod()
     return bool(chance < _MIN_CHANCE_OF_ALL_WHOLE)
 

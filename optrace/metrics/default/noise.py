@@ -4,7 +4,7 @@ An *error* here is a distance from the reference's result in float64, which coun
 size of a correct kernel's errors. The estimate has three sources:
 
 1. The rounding of the result itself.
-2. The errors of the *trusted* results, which are the expected one and the recorded one.
+2. The errors of the *trusted* results, which count as correct: the expected one and the recorded one.
 3. The rounding of the summands that were added up to make an element, which may be far larger than the element. Their
    size is learnt from *nudged* results: float64 results from slightly changed inputs.
 
@@ -42,8 +42,11 @@ _MAX_RECORDED_NOISE = 16  # A recorded value with more than this many times its 
 _MAX_ERROR_OVER_QUARTILE = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
 _SUM_ORDER_FACTOR = 4  # In float32 and float64, a worse order of a sum may make this many times as much noise.
 _MIN_ERROR_OF_SEVERAL_ROUNDINGS = 1.2  # as a multiple of the error of one rounding
-_MAX_BIAS_OF_SUM = 2048  # in eps; a plain loop that adds 50,000 probabilities loses half of this
-_MAX_BIAS_OVER_TRUSTED = 128  # A plain loop loses up to this many times as much as a loop with 16 partial sums.
+
+# A *bias* is a relative error that all elements have in common. A *plain loop*, which adds values one by one, causes a
+# bias because it loses the small summands of a long sum.
+_MAX_BIAS_OF_SUM = 2048  # in eps; a plain loop that adds 50,000 probabilities has half of this bias
+_MAX_BIAS_OVER_TRUSTED = 128  # A plain loop has up to this many times the bias of a loop with 16 partial sums.
 
 # These limit the error of one element, as a multiple of the noise of its summands.
 _MAX_WIDESPREAD_ERROR_OVER_NOISE = 12
@@ -52,7 +55,7 @@ _MAX_ISOLATED_ERROR_OVER_NOISE = 6
 # These limit the mean relative error of a tile, as a multiple of its noise.
 _LIMIT_FOR_SUMS = 1.45  # A sum of products in 16 bits has nothing to round but its summands and its result.
 _LIMIT_FOR_OTHER_OPS = 2.5
-_LIMIT_IF_SUMMANDS_ARE_UNKNOWN = 8  # This also applies in float32, where the order of a sum matters this much.
+_LIMIT_IF_SUMMANDS_ARE_UNKNOWN = 8  # It also applies in float32, where the order of a sum adds this much error.
 
 _MEAN_ROUNDING_ERROR = 0.18  # the mean relative error of one rounding, in eps
 _MEAN_OVER_DEVIATION = 0.8  # the mean absolute value of normal noise, in standard deviations
@@ -120,12 +123,12 @@ class TileNoise:
 
     @cached_property
     def does_more_than_sum_products(self) -> bool:
-        """Whether the op is known to be more than a sum of products. Its intermediate values may then cancel."""
+        """Whether the op is known to do more than add up products. Its intermediate values may then cancel."""
         return bool(self._extra_results.nudged) and not is_sum_of_products(self._extra_results.nudged)
 
     @cached_property
     def _noise_before_last_rounding(self) -> Array:
-        """The noise that the trusted results had before their last rounding.
+        """The noise that the trusted results had before their last rounding, which is to the result's dtype.
 
         Each element gets at least the typical noise of its row and column.
         """
@@ -146,6 +149,7 @@ class TileNoise:
         precision = self._pair.compute_precision
         error_of_several_roundings = _MIN_ERROR_OF_SEVERAL_ROUNDINGS * _MEAN_ROUNDING_ERROR * precision.eps
         if self._mean_relative_error(self.errors) > error_of_several_roundings:
+            # The field `noise` is the standard deviation of a value's rounding error, as a share of the value.
             return self._summand_sizes * rounding_limits(precision).noise
         return self._isolated_summand_noise()
 
@@ -192,6 +196,8 @@ class TileNoise:
 
     def isolated_error_ratios(self) -> Array:
         """Return each element's error, divided by the error that it may have even if all other elements are exact."""
+        # A kernel may have as much error as the expected result. But if that result is too far off for rounding, as in
+        # a random op, only a share of its error is allowed.
         share_of_expected_error = 1.0 if self.is_expected_near_float64.any() else _MAX_PLAUSIBLE_RELATIVE_ERROR
         by_summands = _MAX_ISOLATED_ERROR_OVER_NOISE * self._isolated_summand_noise()
         limits = np.maximum(self._allowed_errors, by_summands) + share_of_expected_error * self._expected_errors
@@ -199,7 +205,8 @@ class TileNoise:
             limits = np.maximum(limits, self._simulated.explainable_errors())
         ratios: Array = self.errors / limits
         if self._extra_results.nudged and self._expected_errors.any():
-            # An element also passes if it is within its allowed error of a nudged result.
+            # The expected result has errors, so rounding may move a value across a threshold, as a nudge does. An
+            # element therefore also passes if it is within its allowed error of a nudged result.
             distances = distance_to_nearest_nudged_result(self._tile.actual, self._extra_results.nudged)
             return np.fmin(ratios, distances / self._allowed_errors)
         return ratios
@@ -258,7 +265,10 @@ class TileNoise:
         return max(self._mean_relative_error(self._trusted_errors()), one_rounding)
 
     def _trusted_errors(self) -> Array:
-        """Return the trusted results' noise, raised where both the kernel and the expected result have more error."""
+        """Return the trusted results' noise, or the error that both the kernel and the expected result have, if larger.
+
+        An error that the expected result has too is no fault of the kernel.
+        """
         errors: Array = np.maximum(self._trusted_noise, np.minimum(self._expected_errors, self.errors))
         return errors
 
@@ -280,8 +290,8 @@ class TileNoise:
     def _flag_plausible_errors(self, errors: Array, result: Array) -> Array:
         """Flag the errors of a result that are small enough to come from rounding. If most are not, flag none.
 
-        A function can also differ from its float64 run because it draws random numbers, reads bits, or takes a constant
-        from its dtype. Such errors are about as large as the values.
+        A function can also differ from its float64 run because it draws random numbers, reads the bits of a float, or
+        takes a constant from its dtype. Such errors are about as large as the values.
         """
         if self._is_noise_around_zero(result):
             return np.ones(errors.shape, bool)
@@ -310,8 +320,8 @@ class TileNoise:
     def _noise_per_unit_summand(self) -> float:
         """Return the noise that summands of size 1 explain. It is zero if the trusted results are exact.
 
-        An expected result in a far wider dtype is an exception. It is always exact, and so cannot show whether the op
-        needs to round.
+        Exact results show that the op needs no rounding. An expected result in a far wider dtype is an exception: it is
+        always exact, and so shows nothing.
         """
         pair = self._pair
         accumulator = pair.compute_precision if is_float32_or_wider(pair.compute_precision) else DTYPES["float32"]
@@ -322,6 +332,7 @@ class TileNoise:
             min_noise = accumulator_noise / 16
         else:
             return 0.0
+        # If even the most precise input has only 16 bits, a kernel may round its summands to that input's dtype.
         if pair.widest_input_dtype.eps > pair.compute_precision.eps and pair.widest_input_dtype.size == 2:
             return rounding_limits(pair.widest_input_dtype).noise
         # Each element is divided by its allowed error, so that the largest values do not decide alone.

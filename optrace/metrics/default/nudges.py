@@ -2,7 +2,7 @@
 
 A *nudge* is one such change. The usual kind multiplies each float input element by a random factor near 1, and has an
 opposite that changes every element by the same amount in the other direction. A *nudged* result is the op's result on
-the changed inputs.
+the changed inputs. An element's *slope* is how far it moves, divided by the relative change of the inputs.
 """
 
 import math
@@ -15,10 +15,10 @@ import numpy as np
 from optrace.model.elements import Array
 
 _SEEDS = (0, 1)
-_SMALL_STEP = 2.0**-17  # This is 64 eps of float32, so it also changes a reference that works in float32 inside.
+_SMALL_STEP = 2.0**-17  # This is 64 eps of float32, so it changes the result even if the op uses float32 inside.
 _LARGE_STEP = 2.0**-2
 _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax or a tanh.
-# Slopes that differ by less than this share count as equal, since float32 inside a reference makes them inexact.
+# Slopes that differ by less than this share count as equal, since float32 inside the op makes them inexact.
 _MAX_SLOPE_DIFFERENCE = 0.01
 
 
@@ -48,7 +48,7 @@ class InputNudge(NamedTuple):
         return self.kind in ("rounding", "thresholds")
 
     def apply(self, name: str, values: Array) -> Array:
-        """Return the changed values of the input called `name`. Inputs of different names get different draws."""
+        """Return the changed values of the input called `name`. Each name gets its own random numbers."""
         if self.is_simulated:
             return values
         if self.kind == "common factor":
@@ -58,7 +58,7 @@ class InputNudge(NamedTuple):
         if self.kind == "scale":
             return np.asarray(values * (1 + self.step * draws))
         if not ((values.real < 0).any() and (values.real > 0).any()):
-            return values  # An op may need an input, such as a variance or a mask, to keep its one sign.
+            return values  # An input with only one sign, such as a variance or a mask, may be invalid with the other.
         signed: Array = values * np.sign(self.step * draws)
         if self.kind == "signs":
             return signed
@@ -75,9 +75,9 @@ NudgedResults: TypeAlias = Mapping[InputNudge, Array]
 def summand_sizes(float64_result: Array, nudged: NudgedResults) -> Array:
     """Return how large the values are that were added up to make each element, given the results of `SMALL_NUDGES`.
 
-    It is measured as the element's slope for a relative change of the inputs. For a sum, that is about the root of the
-    sum of the squared summands, however much they cancel. An element gets zero if opposite nudges do not move it in
-    opposite directions, as at a tie or a threshold, or if it is random.
+    That size is measured as the element's slope. For a sum, the slope is about the square root of the sum of the
+    squared summands, however much they cancel. An element gets zero if opposite nudges do not move it in opposite
+    directions, as at a tie, at a threshold, or in an op that draws random numbers.
     """
     slopes = np.zeros((len(_SEEDS), *float64_result.shape))
     second_differences = np.zeros_like(slopes)
@@ -101,7 +101,8 @@ def distance_to_nearest_nudged_result(values: Array, nudged: NudgedResults) -> A
 def is_sum_of_products(nudged: NudgedResults) -> bool:
     """Return whether the op only adds up inputs and products of two inputs, as a matmul or a convolution does.
 
-    Only such an op has the same slope between two large opposite nudges as between two small ones.
+    Only such an op has the same slope between two large opposite nudges as between two small ones. Its result is a
+    quadratic function of the step, and the squared term cancels between opposite steps.
     """
     if not all(nudge in nudged for nudge in LARGE_NUDGES):
         return False

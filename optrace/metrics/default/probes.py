@@ -1,11 +1,12 @@
 """Probes: further runs of an op on changed inputs, which show the values that cancel inside it.
 
 An element may be small because its inputs are small. Or it may be small because larger values cancelled, as in a
-saturated softmax, and then it has their rounding error. Only in the second case does it grow when the inputs get random
-signs or are scaled down.
+saturated softmax, and then it has their rounding error. When the inputs get random signs or are scaled down, the
+element grows only in the second case.
 
 The probed function is the reference implementation in float64 or, if there is no reference, the kernel itself. A
-*nudge* (`InputNudge`) describes how the inputs of one run are changed.
+*nudge* (`InputNudge`) describes how the inputs of one run are changed. `compute_precision` is the result's dtype, or a
+less precise dtype in which the op may be computed.
 """
 
 import math
@@ -36,7 +37,7 @@ def probe_nudges(compute_precision: DType) -> tuple[InputNudge, ...]:
 
 
 def _step_for(compute_precision: DType) -> float:
-    """Return a relative step that is far larger than a rounding error, while its square is about as small as one."""
+    """Return a relative step that is far larger than a rounding error, but whose square is about that error's size."""
     return math.sqrt(compute_precision.eps) / 2
 
 
@@ -70,7 +71,7 @@ class ProbeOutputs:
         return largest
 
     def changes_completely(self) -> bool:
-        """Return whether a small change of the inputs gives an unrelated result, as it does for pure noise."""
+        """Return whether slightly changed inputs give an unrelated result, as for an output that is only noise."""
         unchanged = self.results[UNCHANGED_INPUTS]
         if unchanged.any():
             return bool(np.linalg.norm(self.second_differences()) > np.linalg.norm(unchanged))

@@ -18,7 +18,7 @@ from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.tiles import TILE_SIZE, ArrayPair, TileSlices, tile_without_nan_or_inf
 from optrace.model.elements import Array
 
-_FEWEST_TO_SHOW_TRUNCATION = 64  # elements
+_FEWEST_TO_SHOW_TRUNCATION = 64  # Fewer elements cannot show that a kernel truncates (rounds towards zero).
 _SMALL_TILE_SIZE = 4096  # Up to this many elements, a NumPy call costs more than its arithmetic.
 
 
@@ -60,7 +60,8 @@ class QuickPass:
         if not 0 < max_error < math.inf:
             return max_error
         if max_error.is_integer() and are_whole_numbers(spread_sample(expected)):
-            return None  # The op seems to give whole numbers, and those may have to be exact.
+            # The op seems to give whole numbers. They may have to be exact, since rounding does not change them.
+            return None
         # These are the absolute values, with zero for the huge values of an attention mask.
         sizes = sizes_ignoring_masks(expected, self._pair.dtype, out=buffers[1].real)
         typical_size = self._sufficient_typical_size(max_error, errors, sizes)
@@ -69,7 +70,7 @@ class QuickPass:
         return None
 
     def _sufficient_typical_size(self, max_error: float, errors: Array, sizes: Array) -> float | None:
-        """Return a typical size that allows all the errors, if the tile has that size everywhere, or else None."""
+        """Return a typical size that would allow all the errors, or None if the real one may be smaller anywhere."""
         needed_size = max_error / self._limits.typical_rtol
         if sizes.size > _SMALL_TILE_SIZE and is_typical_size_at_least(needed_size, sizes):
             return needed_size

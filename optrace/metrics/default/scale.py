@@ -29,7 +29,7 @@ _SAMPLE_SIZE = 1024
 
 
 def sizes_ignoring_masks(values: Array, dtype: DType, out: Array | None = None) -> Array:
-    """Return the absolute values, with zero for each mask. If there are only masks, all are kept."""
+    """Return the absolute values, with zero for each mask. If all values are masks, none is set to zero."""
     sizes: Array = np.abs(values, out=out)
     if not sizes.max() < MASK_MAGNITUDE:
         np.minimum(sizes, dtype.max, out=sizes)  # the modulus of a complex number can overflow
@@ -149,7 +149,7 @@ def _is_each_line_at_least(size: float, sizes: Array, axis: int) -> bool:
     rank = UPPER_QUARTILE * sizes.shape[axis] + 1
     large_counts = _count_along_first_axis(line_starts >= size / _CHANCE_ODDS ** (1 / rank))
     if large_counts.min() >= (1 - UPPER_QUARTILE) * len(line_starts) + 1:
-        return True  # This is enough even if no element is zero, so zeros need not be counted.
+        return True  # Zeros would only lower the count that is needed, so they need not be counted.
     nonzero_counts = _count_along_first_axis(line_starts > 0)
     return bool((large_counts >= (1 - UPPER_QUARTILE) * nonzero_counts + 1).all())
 

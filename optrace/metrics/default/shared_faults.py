@@ -1,8 +1,8 @@
 """Finding the faults that no single element shows, in one tile (a cache-sized box of elements).
 
-There are three: a *bias* (a relative error that the elements have in common), a wrong last rounding, and more noise
-than rounding makes. The *float64 result* is the reference implementation's result from float64 inputs. A *trusted*
-result is one that is known to be correct: the expected or the recorded one.
+There are three: a *bias* (a relative error that the elements have in common), a wrong last rounding to the result's
+dtype, and more *noise* (random error) than rounding makes. The *float64 result* is the reference implementation's
+result from float64 inputs. A *trusted* result is one that is known to be correct: the expected or the recorded one.
 """
 
 from typing import NamedTuple
@@ -38,10 +38,11 @@ def find_shared_fault(
 
     `pair.compute_precision` is the result's dtype, or a less precise dtype in which the op may be computed.
     """
-    is_computed = sizes > 0  # Zeros and attention masks were filled in, and show nothing.
+    is_computed = sizes > 0  # Zeros and the huge values of attention masks are filled in, so they show no rounding.
     if bias := _find_bias(pair, tile, is_computed / error_scales, noise):
         amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
         return SharedFault(f"values are {amount} on average, which rounding cannot explain", {"bias": bias})
+    # If the op may compute or sum in a lower precision, a correct result can look as if it was rounded wrongly.
     is_plain_precision = pair.compute_precision == pair.dtype and not pair.may_sum_in_16_bits
     return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
 
@@ -65,10 +66,12 @@ def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | N
     errors = tile.actual - tile.expected
     if noise is None:
         # Each element may be the neighbour of its expected value in the dtype, even if all differ in one direction.
+        # That does not hold below 16 bits, where neighbours are too far apart.
         if pair.dtype.size >= 2 and (tile.distance <= gap_between_values(tile.expected, pair.dtype)).all():
             return 0.0
         return unexplained_bias(tile.expected * weights, errors * weights, 0.0, pair.compute_precision)
-    # No bias is reported if the true values are zero, or if the tile is tiny and rounding explains each error.
+    # A relative error has no meaning if the true values are zero. And the few errors of a tiny tile may all go in one
+    # direction by chance, so they count only if one is too large for rounding.
     is_tiny = tile.actual.size < MIN_ELEMENTS_FOR_STATISTICS
     if noise.are_true_values_zero or (is_tiny and noise.is_explained_by_summands()):
         return 0.0

@@ -4,7 +4,7 @@ An element's *error ratio* is its error divided by its allowed error, so an elem
 *shared fault* shows only in many elements together, as when all are 1% too large.
 
 A `pair` has the whole actual and expected arrays. `pair.compute_precision` is the result's dtype, or a less precise
-dtype in which the op may be computed.
+dtype in which the op may be computed. A `tile` has a part of both arrays, and the `distance` between their elements.
 """
 
 import math
@@ -34,7 +34,7 @@ from optrace.model.elements import Array
 
 _MIN_SIZE_FOR_ROUGH_SCORE = 2**16  # elements; the exact score of a smaller array takes only a few milliseconds
 
-# A kernel's integers may differ from the float64 result at this many times as many elements as the expected ones do.
+# If n expected integers differ by 1 from the op's result in float64, n times this many of the kernel's may do so too.
 _MAX_DIFFERENCES_OVER_EXPECTED = 3
 
 
@@ -54,8 +54,8 @@ def score_tile(
     """Return the error ratio of every element in the tile that `slices` selects, and any shared fault.
 
     `extra_results` has the reference implementation's result from float64 inputs, and its *nudged* results, which come
-    from slightly changed inputs. `probes` has the op's results on inputs that were changed more. They show values that
-    cancel, or cross a threshold, inside the op.
+    from slightly changed inputs. `probes` has the op's results on inputs that were changed more. The probes show values
+    that cancel, or cross a threshold, inside the op.
     """
     extra_results = extra_results.read(slices, pair.double_precision_type) if extra_results else None
     if not pair.dtype.is_float_or_complex:
@@ -72,15 +72,16 @@ def score_tile(
 def score_if_mostly_wrong(pair: ArrayPair, slices: TileSlices) -> TileScore | None:
     """Return a rough score if the array is large and most errors in the tile exceed any possible limit, or else None.
 
-    Such a tile fails however large the values in each row and column are. So one typical size serves for all of its
-    elements, which spares the sorting that takes most of the time of `score_tile`.
+    Such a tile fails however large the values in each row and column are. So one typical size of the values serves for
+    all of its elements, which avoids the sorting that takes most of the time of `score_tile`. An op that may keep its
+    sums in 16 bits gets no rough score, because its limits are wider than those used here.
     """
     if pair.actual.size < _MIN_SIZE_FOR_ROUGH_SCORE or not pair.dtype.is_float_or_complex or pair.may_sum_in_16_bits:
         return None
     actual, expected = pair.read(slices, pair.narrowest_exact_type)
     sizes = np.abs(expected)
     largest = float(sizes.max())
-    if not largest < MASK_MAGNITUDE:  # There are NaNs, Infs or attention masks, which need `score_tile`.
+    if not largest < MASK_MAGNITUDE:  # NaNs, Infs and the huge values of attention masks need `score_tile`.
         return None
     errors = np.abs(actual - expected)
     max_error = float(errors.max())
@@ -101,7 +102,8 @@ def _read_floats(pair: ArrayPair, slices: TileSlices, extra_results: ExtraResult
     """Return the tile, with two harmless kinds of difference removed from its expected values.
 
     Where only the expected result overflowed, the float64 result replaces it. And where one array masks an element with
-    -Inf and the other with the dtype's lowest number, the two are made equal.
+    -Inf and the other with the dtype's lowest number, the two are made equal. That is not done below 16 bits, where
+    the lowest number may be an ordinary value.
     """
     actual, expected = pair.read(slices, pair.double_precision_type)
     if extra_results:
@@ -143,6 +145,7 @@ def _score_floats(
     allowed_errors = allowed_errors_of(tile.expected, sizes, pair.compute_precision)
     # A result jumps if rounding moves a value inside the op across a threshold, as at a ReLU.
     cancellation = CancellationAndJumps(pair, tile, sizes, probes, extra_results) if probes else None
+    # Each element counts as a sum of values that are at least this large, and so may have their rounding error.
     min_summand_sizes = cancellation.min_summand_sizes if cancellation else 0.0
     # The noise is the usual error of a correct kernel, measured against the float64 result.
     noise = TileNoise(pair, tile, extra_results, sizes, allowed_errors, min_summand_sizes) if extra_results else None
@@ -173,6 +176,8 @@ def _flag_wrong_whole_numbers(pair: ArrayPair, tile: Tile, extra_results: ExtraR
     if (extra_results.float64_result % 1 > 0).any():
         return np.zeros_like(is_wrong)  # The results are whole only because they were rounded.
     is_wrong &= tile.actual != extra_results.float64_result
+    # If even the expected result differs from the float64 one, some values lie on a rounding boundary. A value is then
+    # right if slightly changed inputs give it.
     if extra_results.nudged and (tile.expected != extra_results.float64_result).any():
         is_wrong &= distance_to_nearest_nudged_result(tile.actual, extra_results.nudged) > 0
     return is_wrong

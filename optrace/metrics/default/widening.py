@@ -1,7 +1,7 @@
 """Allowing larger errors where many elements have them, in one tile (a cache-sized box of elements).
 
 Rounding moves many elements, so a noisy op leaves many errors of about one size. An isolated error keeps its ordinary
-limit. An element's *error ratio* is its error divided by that ordinary limit.
+limit, which follows from the expected values alone. An element's *error ratio* is its error divided by that limit.
 
 A `pair` has the whole actual and expected arrays. `pair.compute_precision` is the result's dtype, or a less precise
 dtype in which the op may be computed.
@@ -15,15 +15,19 @@ from optrace.metrics.default.tolerance import ERROR_FACTOR_OF_16_BIT_SUMS, round
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
 
-_MAX_ERROR_OVER_QUARTILE = 16  # The largest error of a chain of roundings is this many times the upper quartile.
-_MAX_SMALL_NOISE = 1 / 5  # At this root mean square of the error ratios, the limit is five standard deviations away.
+_MAX_ERROR_OVER_QUARTILE = 16  # After many roundings, the largest error is this many times the errors' upper quartile.
+_MAX_SMALL_NOISE = 1 / 5  # If the error ratios have this root mean square, a ratio of 1 is five standard deviations.
 _MIN_NOISE_SAMPLES = 256  # Fewer errors than this do not show that noise is everywhere.
-_SEVERAL = 8  # This many errors show that an op is noisy. The largest may also be this many times the least of them.
+# This many errors show that an op is noisy. The largest of them may also be this many times as large as the smallest.
+_SEVERAL = 8
 _QUANTILE_OF_LARGE_VALUES = 0.95  # The values at this quantile are large, and yet are not outliers.
-_MAX_QUARTILE_RATIO = 1000  # If the upper and lower quartile of the sizes are further apart, rows have separate scales.
+# If the upper and lower quartile of the sizes differ by a larger factor, rows have separate scales. A tiny value is
+# then no sign of cancellation.
+_MAX_QUARTILE_RATIO = 1000
 _TINY_VALUE_FACTOR = 3  # A value is tiny if large values may have more than this many times its allowed error.
 _CANCELLATION_FACTOR = 1.5  # Summands that cancel may be this many times as large as the large values.
-_FACTOR_FOR_INTERMEDIATE_VALUES = 1.7  # It raises the limits of an op that is more than a sum of products.
+# A matmul only adds up products. An op that does more also rounds intermediate values, so this raises its limits.
+_FACTOR_FOR_INTERMEDIATE_VALUES = 1.7
 
 
 def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: Array, noise: TileNoise | None) -> Array:
@@ -36,7 +40,7 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: A
         allowed_errors = allowed_errors * ERROR_FACTOR_OF_16_BIT_SUMS
     error_ratios = tile.distance / allowed_errors
     limits = noise.limits_for_widespread_errors() if noise else np.zeros(())
-    # Small values may have the errors of cancellation only if the largest quarter of the values are accurate.
+    # Cancellation harms only small values. So it counts only if the largest quarter of the values are accurate.
     is_large = sizes >= max(quantile_of_nonzero(sizes, UPPER_QUARTILE), pair.dtype.smallest_normal)
     if _are_small_on_average(error_ratios[is_large]):
         does_more_than_sum_products = noise is not None and noise.does_more_than_sum_products

@@ -1,6 +1,6 @@
-"""Finding a small fault in a float32 result, such as a wrong eps in a norm.
+"""Finding a small fault in a float32 result, such as a wrong `eps` argument in a layer norm.
 
-The usual limits of float32 are wide enough for sums of 65,536 values, and most ops have far shorter sums. So a result
+The usual error limits of float32 are wide enough for sums of 65,536 values, and most sums are far shorter. So a result
 that passes with much more error than the expected result is also compared with *simulated* results. For those, the
 reference implementation runs with the errors of the least accurate kernel that is still correct.
 """
@@ -16,15 +16,15 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _FLOAT32 = DTYPES["float32"]
-# Each of these is a request to run the reference with simulated float32 rounding.
+# Each of these *nudges* is a request to run the reference with simulated float32 rounding.
 FLOAT32_NUDGES = tuple(InputNudge(seed, _FLOAT32.eps, "rounding") for seed in range(2))
 
 # A kernel fails only if its mean relative error is above all three of these limits.
 _MIN_FAILING_ERROR = 6 * _FLOAT32.eps  # A GPU's approximations of exp, log and rsqrt each err by a quarter of this.
-_TIMES_TRUSTED = 8
-_TIMES_SIMULATED = 5  # A kernel may use another formula, in which some values cancel.
+_TIMES_TRUSTED = 8  # times the error of a result that is known to be correct
+_TIMES_SIMULATED = 5  # times the simulated error; a kernel may use another formula, in which some values cancel
 
-_CHANCE_MARGIN = 2  # The error of n elements may exceed its limit by this share, divided by the root of n.
+_CHANCE_MARGIN = 2  # The error of n elements may exceed its limit by this share, divided by the square root of n.
 
 
 def excessive_error_ratio(
@@ -33,8 +33,8 @@ def excessive_error_ratio(
     """Return the kernel's error divided by the simulated error if the kernel's is too large, or else None.
 
     `trusted` has results that are known to be correct: the expected one, and any recorded one. Errors are measured from
-    `truth`, which is the reference's result from float64 inputs. `run_reference` carries out one of the
-    `FLOAT32_NUDGES`.
+    `truth`, which is the reference's result from float64 inputs. `run_reference` returns the simulated result for one
+    of the `FLOAT32_NUDGES`, or None if there is none.
     """
     true_values = np.nan_to_num(_sample_of(truth), posinf=0, neginf=0)
     sizes = sizes_ignoring_masks(true_values, _FLOAT32)
@@ -63,7 +63,10 @@ def excessive_error_ratio(
 
 
 def _was_simulated(result: Array, truth: Array) -> bool:
-    """Return whether the result has errors, and was rounded to float32. Only PyTorch's ops can be simulated."""
+    """Return whether the result has errors, and was rounded to float32.
+
+    Only PyTorch's ops can be simulated, so a reference that uses another library fails this test.
+    """
     if result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
         return False
     sample = _sample_of(result)

@@ -16,11 +16,13 @@ from optrace.model.elements import Array
 _MAX_ERROR = 14  # It is this high because eight runs give only a rough RMS.
 _USUAL_ERROR = 0.6  # the upper quartile of the errors of a kernel that rounds a quarter of its intermediate values
 
-_MAX_BY_CHANCE = 4  # times the root mean square of a measure over the simulated results
-_CHANCE_MARGIN = 2  # The error norm of n elements may exceed its limit by this share, over the square root of n.
+# A measure of the errors, such as their common factor, may by chance be this many times its RMS in simulated results.
+_MAX_BY_CHANCE = 4
+_CHANCE_MARGIN = 2  # The error norm of n elements may exceed its limit by this share, divided by the square root of n.
 
-# These limit the norm of the kernel's errors, as multiples of other results' norms. A correct kernel with the
-# reference's formula reaches 1.1 times the simulated norm.
+# These limit the norm of the kernel's errors, as multiples of the error norms of other results. A correct kernel with
+# the reference's formula reaches 1.1 times the simulated norm. An op is *steep* if small changes of its inputs move its
+# result very far. A *trusted* result is one that is known to be correct.
 _TIMES_SIMULATED = 1.5
 _TIMES_SIMULATED_IF_STEEP = 4  # Flash attention's backward pass on large scores reaches 3 times the simulated error.
 _TIMES_TRUSTED = 1.5
@@ -28,7 +30,8 @@ _TIMES_ONE_ROUNDING = 6  # A kernel may use another formula, which has more step
 
 _ONE_ROUNDING = 0.21  # in eps: the root mean square of the relative error that one rounding makes
 _MIN_ERROR_OF_SEVERAL_ROUNDINGS = 1.2  # times the error of one rounding
-_MIN_ALIGNMENT_OF_WRONG_SCALE = 1.4  # A wrong scale must explain this many times as much error as it leaves.
+# A wrong scale (a wrong factor inside the op) must explain this many times as much error as it leaves unexplained.
+_MIN_ALIGNMENT_OF_WRONG_SCALE = 1.4
 _FEWEST_TO_SHOW_A_SCALE = 32  # elements
 _ROUNDED_CONSTANT = 0.55  # in eps: rounding a constant changes it by less than this
 
@@ -56,7 +59,7 @@ class SimulatedNoise:
         self._chance_factor = 1 + _CHANCE_MARGIN / math.sqrt(max(1, int(np.count_nonzero(self._simulated_rms))))
 
     def _were_intermediate_values_rounded(self) -> bool:
-        """Return whether more than the result was rounded. That needs an op that can be split into steps."""
+        """Return whether the simulation rounded more than the result. It can do so only if the op has several steps."""
         return float(np.mean(self._simulated_norms)) > _MIN_ERROR_OF_SEVERAL_ROUNDINGS * self._norm_of_one_rounding
 
     def explains_errors(self) -> bool:
@@ -72,8 +75,8 @@ class SimulatedNoise:
     def explainable_errors(self) -> Array:
         """Return the largest error that rounding can explain at each element.
 
-        Rounding leaves errors at all elements that are noisy in the simulation. So a kernel that is accurate at most of
-        them gets lower limits.
+        Rounding leaves errors at all elements that are noisy in the simulation. If a kernel is accurate at the majority
+        of those elements, rounding is not the cause of its few large errors, so it gets lower limits.
         """
         is_noisy = _MAX_ERROR * self._simulated_rms * self._weights > 1
         if not is_noisy.any() or not self.explains_errors():
@@ -107,7 +110,7 @@ class SimulatedNoise:
             return False
         truth, errors = self._truth * self._weights, self._errors * self._weights
         slopes = self._slopes * self._weights
-        # A factor on the whole result is tested for elsewhere, so that part of the slopes is removed.
+        # A factor on the whole result is not a factor inside the op, so the slopes' part along the truth is removed.
         slopes = slopes - least_squares_factor(truth, slopes) * truth
         simulated_alignments = [_alignment(slopes, simulated * self._weights) for simulated in self._simulated_errors]
         by_chance = _max_by_chance(simulated_alignments)

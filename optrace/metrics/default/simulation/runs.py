@@ -18,9 +18,10 @@ from optrace.model.elements import Array
 _RUN_COUNT = 8
 # This multiplies every input element by `1 + step`.
 _LARGER_INPUTS = InputNudge(seed=0, step=2.0**-12, kind="common factor")
-# This adds large errors to the values that the op compares or rounds, and to no others.
+# This adds large errors to only the values that the op compares or rounds, to show whether the op has thresholds.
 _NOISY_THRESHOLDS = InputNudge(seed=0, step=DTYPES["bfloat16"].eps, kind="thresholds")
-_SMALLEST_JUMP = 1e-4  # as a share of the largest value; a reference that works in float32 has less noise
+# A result has jumped if it moves by over this share of its largest value. Float32 inside the reference moves it less.
+_SMALLEST_JUMP = 1e-4
 _MAX_RELATIVE_ERROR = 0.5  # A result that is further off as a whole says nothing about the true values.
 
 
@@ -62,7 +63,7 @@ def simulate(dtype: DType, truth: Array, run_reference: Callable[[InputNudge], A
 
 
 def _has_jumped(result: Array | None, truth: Array) -> bool:
-    """Return whether a result differs from the truth by more than noise. A missing result counts as different."""
+    """Return whether a result differs from the truth by more than noise. Without a result, a jump is assumed."""
     if result is None or result.shape != truth.shape:
         return True
     largest = sizes_ignoring_masks(np.nan_to_num(np.atleast_1d(truth), posinf=0, neginf=0), DTYPES["float64"]).max()
