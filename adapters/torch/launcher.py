@@ -14,7 +14,7 @@ def job_name() -> str | None:
     if not job:
         return None
     job_identity = [job, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")]
-    # This variable is the number of machines. With one machine, all ranks share a launcher, so its id can be used.
+    # GROUP_WORLD_SIZE is the number of machines. With one machine, all ranks share a launcher, so its id can be used.
     if os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
         job_identity.append(launcher_id())
     return f"torchrun-{_short_hash(job_identity)}"

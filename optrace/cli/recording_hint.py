@@ -9,7 +9,7 @@ import shlex
 
 from optrace.model.scope.modules import forward_path
 from optrace.runtime import adapters
-from optrace.runtime.layers import layer_or_tap_kind
+from optrace.runtime.layers import is_layer_case
 from optrace.store.log.logged_call import LoggedCall, read_logged_case
 
 
@@ -33,5 +33,5 @@ def _hook_option(call: LoggedCall) -> list[str]:
         if adapters.builtin_ops(framework).owns(call.begin.op):
             return ["--hook", framework]
     case = read_logged_case(call.case_path)
-    is_module_call = case is not None and layer_or_tap_kind(case.record) == "layer"
+    is_module_call = case is not None and is_layer_case(case.record)
     return ["--hook", "modules"] if is_module_call else []

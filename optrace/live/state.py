@@ -45,7 +45,7 @@ class WatchState:
             if self.nan_finder is not None:
                 self.nan_finder.finish()
         except Exception as error:  # noqa: BLE001 - the program must end as it would have
-            self.count_unjudged("", error)
+            self.count_unjudged("", error)  # The error belongs to no particular op.
         self.reporter.close()
         self.crash_notes.close()
         buffers, self.free_buffers = self.free_buffers, []

@@ -51,7 +51,7 @@ from optrace.replay.op_knowledge import (
 )
 from optrace.replay.options import ReplayOptions
 from optrace.replay.reference import Reference, ReferenceRefuses
-from optrace.runtime.layers import layer_or_tap_kind
+from optrace.runtime.layers import is_layer_case
 from optrace.store.case import Case
 
 ONLY_REPRODUCES_NOTE = "a function was compared with its own results: that shows only that it reproduces them"
@@ -193,7 +193,7 @@ class Assessment:
             if trusted is None:
                 return undecided
             # A layer of a model may make one random choice for its whole result, so one draw says little about it.
-            is_layer = layer_or_tap_kind(self.case.record) == "layer"
+            is_layer = is_layer_case(self.case.record)
             failure = find_wrong_distribution(
                 actual, trusted, self.run_kernel_again, draw_trusted, has_finite_inputs, is_layer
             )

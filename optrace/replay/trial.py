@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from optrace.replay.gradients.reference import GradientReference
 
 GUESSED_INTEGERS_CLAUSE = (
-    "on generated integers, which may be invalid for it; give them an Arg(range=...), or keep them"
+    "on generated integers, which may be invalid for it; give them an Arg(range=...), or record their values"
 )
 
 

@@ -1,7 +1,8 @@
 """How far rounding may move a float: the limits of each dtype, and the allowed errors that follow from them.
 
-An element's allowed error is a share of its own size (absolute value), or a share of the *typical size* of the values
-in its row and column, whichever is larger. A *bias* is a relative error that many elements have in common.
+An element's allowed error is a share of its own size (absolute value), or a share of its *typical size*, whichever is
+larger. The typical size is the upper quartile of all the sizes, scaled by how large the element's row and column are.
+A *bias* is a relative error that many elements have in common.
 """
 
 import math
@@ -98,8 +99,8 @@ def allowed_errors_of(expected: Array, sizes: Array, dtype: DType) -> Array:
 def upper_bound_of_allowed_errors(sizes: Array, largest: float, dtype: DType) -> Array:
     """Return, for values of these sizes, an error that is larger than any that they could be allowed.
 
-    The bound holds if most of the values are wrong, and the op's result in float64 is not known. `largest` is the
-    largest size among the values that are judged together.
+    `largest` is the largest size among the values that are judged together. Other rules can allow more, but only if
+    few values are wrong, or if the op's result in float64 is known. The bound does not cover those cases.
     """
     limits = rounding_limits(dtype)
     by_own_size = (limits.value_rtol + dtype.eps * _MAX_LOGIT_RANGE) * sizes

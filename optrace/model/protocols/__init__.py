@@ -61,10 +61,6 @@ from optrace.model.protocols.watching import (
 from optrace.model.record import Record, Sharding, Tensor
 from optrace.model.scope.modules import BACKWARD_MARK
 
-# A second public name for `DescriptionKey`, the hashable summary of a tensor without its values. It is unrelated to the
-# numbers that `--stats` logs, which are also called fingerprints.
-Fingerprint = DescriptionKey
-
 __all__ = [
     "BACKWARD_MARK",
     "Accelerated",
@@ -83,7 +79,6 @@ __all__ = [
     "DeviceReducing",
     "DeviceWatching",
     "Differentiable",
-    "Fingerprint",
     "Function",
     "GraphCalls",
     "GraphCompiling",

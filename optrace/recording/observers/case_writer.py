@@ -76,7 +76,7 @@ class CaseWriter:
         call_signature = signature if rows is None else rows.signature
         input_values = self._value_policy.read_inputs(call_signature.readers, inputs, files, copies)
         case = CaseInProgress(call_signature, input_values, None)
-        if self._case_limit is not None and not self._case_limit.take_place(signature.template.digest, case.digest):
+        if self._case_limit is not None and not self._case_limit.count_new_case(signature.template.digest, case.digest):
             return self._begin_past_case_limit(signature, now)
         self.index.find_earlier_case(case, now)
         # `checks_its_files` is false if an equal case was on disk a moment ago. Its value files are then there too.

@@ -25,8 +25,9 @@ from optrace.runtime.layers import LayerOp
 from optrace.runtime.rows.guessing import is_index_tensor
 from optrace.store.values import Encoding, ValueFiles
 
-# The encoding "auto" is hex for a small tensor, and a separate file for a large one.
-_ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}  # by the user's setting
+# The encoding "auto" is hex for a small tensor, and a separate file for a large one. The keys are the values of
+# GEN_CASE_DUMP_DATA. With 0, only the inputs that are marked as real keep their values.
+_ENCODINGS: dict[int | None, Encoding] = {None: "auto", 0: "auto", 1: "numbers", 2: "hex"}
 _WRITE_ONLY = StoredValues(omitted="the op only writes it")
 _NOT_MARKED_REAL = StoredValues(omitted="GEN_CASE_DUMP_DATA=0, and it is not marked real")
 
@@ -46,7 +47,7 @@ class CaseLimit:
     def has_room(self, signature_hash: str) -> bool:
         return len(_kept_inputs[self._directory, signature_hash]) < self._limit
 
-    def take_place(self, signature_hash: str, inputs_hash: str) -> bool:
+    def count_new_case(self, signature_hash: str, inputs_hash: str) -> bool:
         """Count a case with these inputs against the limit. Return False if another thread has just reached it."""
         kept = _kept_inputs[self._directory, signature_hash]
         kept.add(inputs_hash)

@@ -81,7 +81,7 @@ def hide_credentials(message: str, known: Iterable[str]) -> str:
 
 
 def without_credentials(data: Any, is_under_credential_name: bool = False) -> Any:
-    """Return JSON data with a marker in place of each string that has a credential or lies under such a name."""
+    """Return JSON data with a marker in place of each string that has a credential, or a key such as "token"."""
     if isinstance(data, dict):
         return {
             name: without_credentials(item, is_under_credential_name or is_credential_name(str(name)))

@@ -16,7 +16,7 @@ from optrace.model.nodes import find_tagged
 from optrace.model.protocols import Function, LayerRunning
 from optrace.model.record import JsonNode, Record
 from optrace.runtime import adapters
-from optrace.runtime.layers import layer_or_tap_kind
+from optrace.runtime.layers import is_layer_case
 from optrace.runtime.names import find_allowed_in_module, find_in_imported_module, follow_path, is_layer_class
 from optrace.runtime.objects.classes import find_class, is_unrelated_namesake
 
@@ -54,9 +54,10 @@ class RecordedLayer(NamedTuple):
         )
 
     def find_forward_in_used_classes(self, modules: Sequence[ModuleType]) -> Function | None:
-        """Return the `forward` of the layer's class, which the modules may use without defining it, or None.
+        """Return the `forward` of the layer's class, which the user's modules may use without defining it, or None.
 
-        The class is looked up in the same way as when the layer is rebuilt as a part of a larger layer.
+        A class of that name in `modules` is preferred. Otherwise the class is looked up in the module that defined it
+        in the recorded run, such as `torch.nn`, if that module has been imported. So `modules` may be empty.
         """
         adapters.load(self.framework)  # The framework's own layers are found only once it is imported.
         try:
@@ -82,7 +83,7 @@ class RecordedLayer(NamedTuple):
 
 def recorded_layer_of(record: Record) -> RecordedLayer | None:
     """Return the layer that was called, or None if the case is of another op."""
-    first_argument: Any = record.args[0] if record.args and layer_or_tap_kind(record) == "layer" else None
+    first_argument: Any = record.args[0] if record.args and is_layer_case(record) else None
     match first_argument:
         case {"type": str(kind), "value": {"dict": {"class": {"name": str(class_name)}} as attributes}}:
             return RecordedLayer(record, kind.partition(".")[0], class_name, attributes)

@@ -16,7 +16,7 @@ from optrace.runtime.fingerprints.weights import GRID_WIDTH
 class HostMath:
     """NumPy's version of the few array operations that frameworks spell differently. Its protocol is `ArrayMath`."""
 
-    # The most values to process at a time. So many fit in the processor's cache. The values are summed in rows of
+    # The most values to process at a time. This many fit in the processor's cache. The values are summed in rows of
     # `GRID_WIDTH`, and a multiple of that needs no padding.
     piece_size = 128 * GRID_WIDTH
     dtype_for_integer_sums = "float64"  # integers are converted to this for their mean and norm

@@ -79,6 +79,11 @@ def layer_or_tap_kind(record: Record) -> Any:
     return record.meta.get(_KIND_KEY)
 
 
+def is_layer_case(record: Record) -> bool:
+    """Return whether a case is that of a layer's call."""
+    return bool(layer_or_tap_kind(record) == "layer")
+
+
 def is_tap(record: Record) -> bool:
     """Return whether a case is that of a tap, and so has no computation to replay."""
     return layer_or_tap_kind(record) in ("tap", "gradient", "hooks")
