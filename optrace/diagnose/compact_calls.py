@@ -47,7 +47,7 @@ class CallContext(NamedTuple):
     thread: int
 
 
-class CallSummary(NamedTuple):
+class CallFromEvents(NamedTuple):
     """What an event log says of a call in place of a case. Many calls share one of these."""
 
     op: str
@@ -73,7 +73,7 @@ class RecordedCall(msgspec.Struct, gc=False, eq=False):
     case_path: str | None
     step: int = 0  # the step of the program, such as one of training, in which the call was made
     logged_fingerprints: LoggedFingerprints | None = None
-    event_log_summary: CallSummary | None = None  # It is set only for a call in an event log, which has no case.
+    event_log_summary: CallFromEvents | None = None  # It is set only for a call in an event log, which has no case.
     partner: "RecordedCall | None" = None  # the same call in the other run, once `diff` has aligned two runs
 
     def json_row(self) -> dict[str, Any]:
@@ -240,7 +240,7 @@ def _compact_calls(logged_calls: Iterable[LoggedCall]) -> Iterator[RecordedCall]
     """
     shared_context = cache(_make_context)
     shared_path = lru_cache(_MOST_CACHED_PATHS)(LoggedProcess.case_path)
-    shared_summary = cache(CallSummary)
+    shared_summary = cache(CallFromEvents)
     for logged in logged_calls:
         process = logged.process
         begin = logged.begin  # the line that was logged before the call ran; its `call` is the call's number

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from optrace.diagnose.compact_calls import CallSummary, RecordedCall
+from optrace.diagnose.compact_calls import CallFromEvents, RecordedCall
 from optrace.diagnose.operands import CallOperands, Operand, operands_of_case, read_operands
 from optrace.model.dtypes import DTYPES
 from optrace.model.errors import CaseError, UsageError
@@ -89,7 +89,7 @@ def _with_fingerprint(operand: Operand, fingerprint: ValueFingerprint | None, ad
 
 
 @lru_cache(4096)
-def _operands_of_summary(summary: CallSummary) -> CallOperands:
+def _operands_of_summary(summary: CallFromEvents) -> CallOperands:
     """Return the operands of a call in an event log. They belong to a case that is built in memory from the summary."""
     try:
         arguments = msgspec.json.decode(summary.arguments, type=dict[str, JsonNode])

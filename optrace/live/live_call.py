@@ -73,7 +73,7 @@ class DescribedInputs(msgspec.Struct, gc=False):
 
     def one_tensor_per_device(self) -> list[Any]:
         """Return one input on each device that the call uses, other than the host."""
-        return [self.scanner.tensors[index] for index in self.signature.one_index_per_device]
+        return [self.scanner.tensors[index] for index in self.signature.tensor_index_for_each_accelerator]
 
     def find_touched_rows(self) -> None:
         """Find the rows of large tensors that the call will touch, and put them into `rows` and `signature`.
@@ -101,7 +101,7 @@ def describe_inputs(
     signature = signature_of(key, scanner, keeps_private_strings=True)
     tensors, addresses = scanner.tensors, scanner.addresses
     if len(tensors) != len(signature.tensors):  # A tensor is passed twice.
-        tensors, addresses = signature.one_per_tensor(tensors), signature.one_per_tensor(addresses)
+        tensors, addresses = signature.without_repeated_tensors(tensors), signature.without_repeated_tensors(addresses)
     return DescribedInputs(signature, tensors, addresses, scanner)
 
 

@@ -49,7 +49,7 @@ class CallOutputs:
         scanner = ArgumentScanner()
         scanner.scan([given_by_id[id(tensor)] for tensor in tensors_in_arguments])
         signature = inputs.signature.outputs_of(result, stored, scanner)
-        tensors = signature.one_per_tensor(scanner.tensors)  # drops the repeats
+        tensors = signature.without_repeated_tensors(scanner.tensors)  # drops the repeats
         if inputs.rows is None:  # No input is a pool.
             return cls(signature, tensors)
         signature = inputs.rows.describe_outputs(signature, tensors)

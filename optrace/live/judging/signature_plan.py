@@ -197,7 +197,7 @@ class SignaturePlan:
 def _devices_by_framework(signature: Signature) -> dict[str, list[str]]:
     """Return the devices, other than the host, on which each framework has inputs of the call."""
     devices: dict[str, list[str]] = {}
-    for index in signature.one_index_per_device:
+    for index in signature.tensor_index_for_each_accelerator:
         tensor = signature.descriptions[index]
         devices.setdefault(tensor.framework or "", []).append(tensor.device)
     return devices

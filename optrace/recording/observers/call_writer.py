@@ -93,7 +93,7 @@ class CallWriter:
 
     def _begin_with_values(self, call: RunningCall) -> CaseInProgress:
         call.track_stored_tensors()  # tensors that the call puts into its arguments will count as outputs
-        call.wait_for_input_copies()  # a device may still be copying data into an input
+        call.wait_for_copies_into_inputs()  # a device may still be copying data into an input
         case = self._cases.begin(call.signature, call.input_tensors(), time_ns(), call.find_rows())
         if case.why_no_values is None:
             call.mark_values_kept(outputs_too=case.why_no_outputs is None)

@@ -176,7 +176,7 @@ class ObserverGroup:
         keeps_private_strings = self._keeps_all_values or call.selection.wants_values
         signature = call.signature = signature_of(key, call, keeps_private_strings)
         # A tensor may occur twice among the arguments, but its address is listed only once.
-        call.input_addresses = signature.one_per_tensor(call.addresses)
+        call.input_addresses = signature.without_repeated_tensors(call.addresses)
         # The description of the result must reveal none of the program's data, unless an observer records the values.
         call.keeps_values = False
         call.omits_numbers_and_strings = True

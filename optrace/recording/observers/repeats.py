@@ -56,7 +56,7 @@ class RepeatShortcut(ABC):
         if aliasing != self._aliasing or self._snapshot_framework_settings() != self._settings_snapshot:
             return False
         # With aliasing, one tensor may occur twice among the arguments, and the log lists its address only once.
-        return self._write_begin(call, self._signature.one_per_tensor(addresses) if aliasing else addresses)
+        return self._write_begin(call, self._signature.without_repeated_tensors(addresses) if aliasing else addresses)
 
     def end(self, call: RunningCall, result: Any) -> bool:
         """Log the end of a repeated call. Return False if the observer must do that, as when the result differs."""

@@ -119,11 +119,11 @@ class RunningCall(CallScanner):
 
     def input_tensors(self) -> list[Any]:
         """Return the live tensor for each of `signature.tensors`."""
-        return self.signature.one_per_tensor(self.tensors)
+        return self.signature.without_repeated_tensors(self.tensors)
 
     def output_tensors(self) -> list[Any]:
         """Return the live tensor for each of `outputs.tensors`."""
-        return self.outputs.one_per_tensor(self.tensors)
+        return self.outputs.without_repeated_tensors(self.tensors)
 
     def find_rows(self) -> CallRows | None:
         """Return which rows of its large inputs this call touches, or None if the op has no `Arg(rows=...)` hint.
@@ -173,11 +173,12 @@ class RunningCall(CallScanner):
             if raised is None:
                 stored = None if self.stored_tensors is None else self.stored_tensors.stored()
                 outputs = self.outputs = self.signature.outputs_of(result, stored, self)
-                self.output_addresses = outputs.one_per_tensor(self.addresses)
+                self.output_addresses = outputs.without_repeated_tensors(self.addresses)
                 if has_turned_out_random(self.signature.op):  # The call drew random numbers, so its case must say so.
                     self.signature = self.signature.copy_marked_random
-                # `one_index_per_device` picks one tensor on each device. It is empty if all tensors are on the CPU.
-                if self.settings.syncs_after_each_op or (self.keeps_values and outputs.one_index_per_device):
+                if self.settings.syncs_after_each_op or (
+                    self.keeps_values and outputs.tensor_index_for_each_accelerator
+                ):
                     self._wait_for_devices()
         except BaseException:
             if state is not None:
@@ -188,16 +189,18 @@ class RunningCall(CallScanner):
         run_summary.call_counter[0] += 1  # counts the call for the summary that is printed at exit
         return self.result
 
-    def wait_for_input_copies(self) -> None:
+    def wait_for_copies_into_inputs(self) -> None:
         """Wait until the inputs can be read. A device may still be copying data into an input on the CPU."""
         descriptions = self.signature.descriptions
-        if self.signature.one_index_per_device and any(description.device == "cpu" for description in descriptions):
-            self._wait_for_streams(self.signature.one_index_per_device)
+        if self.signature.tensor_index_for_each_accelerator and any(
+            description.device == "cpu" for description in descriptions
+        ):
+            self._wait_for_streams(self.signature.tensor_index_for_each_accelerator)
 
     def wait_for_outputs(self) -> None:
         """Wait until the outputs can be read. If a device reports an error, it counts as raised by the call."""
         try:
-            self._wait_for_streams(self.outputs.one_index_per_device)
+            self._wait_for_streams(self.outputs.tensor_index_for_each_accelerator)
         except RuntimeError as fault:
             self.raised = fault
             self.has_faulted = True
@@ -209,7 +212,7 @@ class RunningCall(CallScanner):
                 for tensor in self.tensors:
                     _adapter_for(tensor).sync(tensor)
             if self.keeps_values:
-                self._wait_for_streams(self.outputs.one_index_per_device)
+                self._wait_for_streams(self.outputs.tensor_index_for_each_accelerator)
         except RuntimeError as fault:
             self.raised = fault
             self.has_faulted = True

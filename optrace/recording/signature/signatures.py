@@ -154,7 +154,7 @@ class Signature(TensorTable):
     @cached_property
     def input_checks(self) -> list[InputCheck]:
         """For each input tensor, an object that helps to find out whether a call has changed it."""
-        descriptions = self.one_per_tensor(list(self.descriptions))
+        descriptions = self.without_repeated_tensors(list(self.descriptions))
         may_change = map(self._may_change, self.tensors.values())
         return list(map(InputCheck, self.tensors, self.readers, descriptions, may_change))
 
@@ -223,6 +223,7 @@ class OutputSignature(TensorTable):
                 self.key_of_lone_new_tensor = result_key
             else:
                 self.keys_of_new_tensor_tuple = _items_of_tensor_tuple(result_key)
+        self.has_only_new_tensors = self.key_of_lone_new_tensor is not None or self.keys_of_new_tensor_tuple is not None
         namer = TensorNamer(inputs.op, inputs.namer.hints, finder.tensors, aliasing, inputs.namer)
         self._result = namer.name_tensors_in("result", inputs.secret_remover.withhold(result_key, "result"))
         self._stored = {}

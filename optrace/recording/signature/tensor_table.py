@@ -39,7 +39,7 @@ class TensorTable:
         return [TensorReader(tensor) for tensor in self.tensors.values()]
 
     @cached_property
-    def one_index_per_device(self) -> list[int]:
+    def tensor_index_for_each_accelerator(self) -> list[int]:
         """For each device other than the CPU, the index among the occurrences of one tensor on that device.
 
         In a table of outputs, the devices of the inputs count too.
@@ -57,7 +57,7 @@ class TensorTable:
         vars(table).pop("readers", None)  # The cached readers were made for the old descriptions.
         return table
 
-    def one_per_tensor(self, occurrences: list[Any]) -> list[Any]:
+    def without_repeated_tensors(self, occurrences: list[Any]) -> list[Any]:
         """Return one item for each tensor of the table, from a list that has an item for each occurrence."""
         if self._slice is not None:
             return occurrences[self._slice]

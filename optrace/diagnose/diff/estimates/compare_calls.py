@@ -129,7 +129,7 @@ class FingerprintComparer:
 
     def _note_inner_errors(self, parent: tuple[int, int], outputs: list[JudgedOutput]) -> None:
         """Keep the worst error among the results inside a call. `parent` is that call's process id and number."""
-        errors = [output.estimate for output in outputs if not output.estimate.is_mostly_rounding_noise]
+        errors = [output.estimate for output in outputs if not output.estimate.are_values_only_noise]
         errors += self._inner_errors[parent]
         if errors:
             self._inner_errors[parent] = [max(errors, key=ErrorEstimate.severity_key)]

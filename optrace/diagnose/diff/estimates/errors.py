@@ -37,7 +37,7 @@ class ErrorEstimate(msgspec.Struct, gc=False):
     has_whole_numbers: bool = False  # The values are integers or booleans.
     is_near_zero: bool = False  # Some values may be so small that dividing by them would blow up any error.
     # The values themselves are mostly rounding errors, as in a sum whose terms cancel.
-    is_mostly_rounding_noise: bool = False
+    are_values_only_noise: bool = False
     is_inherited: bool = False  # The error comes from a call that made a difference which is more than rounding.
 
     @property
@@ -64,13 +64,13 @@ class PairedFingerprints(NamedTuple):
         """A key by which the same two tensors are recognised when they reach a later call."""
         return self.a.hash, self.b.hash
 
-    def estimate_error(self, may_masks_differ: bool) -> ErrorEstimate:
+    def estimate_error(self, may_attention_masks_differ: bool) -> ErrorEstimate:
         """Return how the tensors differ.
 
-        If `may_masks_differ`, other mask values are no error. Runs in different dtypes fill masks with different
-        numbers.
+        If `may_attention_masks_differ`, other mask values are no error. Runs in different dtypes fill masks with
+        different numbers.
         """
-        distance, norm = self._distance_and_norm(may_masks_differ)
+        distance, norm = self._distance_and_norm(may_attention_masks_differ)
         if not distance and self.a.hash != self.b.hash:
             distance = math.ulp(norm)  # The error is too small to be estimated, but it is not 0.
         root_of_count = math.sqrt(max(self.value_count, 1))
@@ -82,7 +82,7 @@ class PairedFingerprints(NamedTuple):
             error, magnitude, self.value_count, largest_magnitude, self.has_whole_numbers, is_near_zero
         )
 
-    def _distance_and_norm(self, may_masks_differ: bool) -> tuple[float, float]:
+    def _distance_and_norm(self, may_attention_masks_differ: bool) -> tuple[float, float]:
         """Return the norm of B - A, and the norm that it must be divided by to give the relative error."""
         a, b, _, _ = self
         distance = a.distance_to(b)
@@ -91,7 +91,7 @@ class PairedFingerprints(NamedTuple):
         if a.masked and b.masked:
             # This is true if the relative error is at least as large with the mask values as without them.
             do_masks_differ_most = distance_with_masks > 0 and distance_with_masks * norm >= distance * a.norm
-            if do_masks_differ_most and not may_masks_differ:
+            if do_masks_differ_most and not may_attention_masks_differ:
                 return distance_with_masks, a.norm
         elif (a.masked or b.masked) and (a.nan, a.inf) == (b.nan, b.inf) and math.isclose(a.min, b.min, rel_tol=0.1):
             # Both runs have about the same hugely negative values, but they count as mask values in only one run.

@@ -79,7 +79,7 @@ def explain(op: str, inputs: list[ErrorEstimate], output: ErrorEstimate, eps: fl
     inexact = [source for source in inputs if source.error]
     if inexact and (output.has_whole_numbers or any(source.has_whole_numbers for source in inexact)):
         return "rounding"  # The smallest error can flip an index or a flag, which then selects other values.
-    without_noise = (source for source in inexact if not source.is_mostly_rounding_noise)
+    without_noise = (source for source in inexact if not source.are_values_only_noise)
     if any(_is_passed_on(source, output, propagation, eps) for source in without_noise):
         return "rounding"
     if inexact and propagation.jumps and _could_be_jumps(inputs, output):
@@ -88,7 +88,7 @@ def explain(op: str, inputs: list[ErrorEstimate], output: ErrorEstimate, eps: fl
         return "noise"
     for source in inexact:
         is_broadcast = source.count < output.count  # as a bias is
-        if source.is_mostly_rounding_noise and not is_broadcast and _is_passed_on(source, output, propagation, eps):
+        if source.are_values_only_noise and not is_broadcast and _is_passed_on(source, output, propagation, eps):
             is_elementwise = source.count == output.count
             return "noise" if is_elementwise or source.relative_error > _PURE_NOISE_ERROR else "rounding"
     return _explain_by_addition(inputs, output, propagation, eps)
@@ -133,7 +133,7 @@ def _explain_by_addition(
 ) -> Explanation:
     """Return what explains the output's error if the op is a sum, whose terms may cancel while their errors do not."""
     for source in inputs[:1] if propagation.is_backward else inputs:
-        if source.has_whole_numbers or not (propagation.adds or source.is_mostly_rounding_noise):
+        if source.has_whole_numbers or not (propagation.adds or source.are_values_only_noise):
             continue
         terms = max(source.count / output.count, 1) if propagation.sums_many else 1
         error_of_term = max(source.error, source.magnitude * min(eps, _SUM_EPS))

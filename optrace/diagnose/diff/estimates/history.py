@@ -1,9 +1,11 @@
 """What the calls so far have shown about the errors in two runs, and so about the inputs of the next call.
 
 `--stats` logs a *fingerprint*, which is a few numbers, in place of the values of each result. It logs few fingerprints
-of inputs. So an input is usually given the error of the earlier result that lies at the same address.
+of inputs. So an input is usually given the error of the earlier result that lies at the same address. Each
+`pid` and address here belongs to the same one of the two runs, which is usually B.
 
 An `Operand` is one of a call's inputs or outputs, and an `ErrorEstimate` says how it differs between run A and run B.
+Its `error` and `magnitude` are the root mean squares of B - A and of A, and `relative_error` is their ratio.
 An estimate `is_inherited` if it comes from a difference that is more than rounding. By `severity_key`, inherited errors
 are the worst, and then large ones.
 """
@@ -52,7 +54,8 @@ class ErrorHistory:
         """Remember the error of a result whose fingerprints in A and in B have these hashes."""
         if estimate.error:
             self._by_hashes.put(hashes, estimate)
-        is_untypical = estimate.is_mostly_rounding_noise or estimate.is_inherited or estimate.has_whole_numbers
+        # Values that are only noise, as in a sum whose terms cancel, have a huge relative error.
+        is_untypical = estimate.are_values_only_noise or estimate.is_inherited or estimate.has_whole_numbers
         if estimate.error and not is_untypical:
             self._recent_rounding_errors.append(estimate.relative_error)
             self.largest_rounding_error = max(self.largest_rounding_error, estimate.relative_error)
@@ -77,7 +80,7 @@ class ErrorHistory:
         error = worst.relative_error * magnitude if magnitude else 0.0
         # `is_near_zero` says that some values may be tiny, so that dividing by them would blow up any error.
         return ErrorEstimate(
-            error, magnitude, tensor.count, is_near_zero=True, is_mostly_rounding_noise=worst.is_mostly_rounding_noise
+            error, magnitude, tensor.count, is_near_zero=True, are_values_only_noise=worst.are_values_only_noise
         )
 
     def note_equal_result(self, pid: int, result: Operand) -> None:
@@ -86,7 +89,7 @@ class ErrorHistory:
             has_whole_numbers = not DTYPES[result.tensor.dtype].is_float_or_complex
             both = PairedFingerprints(result.fingerprint, result.fingerprint, result.tensor.count, has_whole_numbers)
             # The error is 0, but the estimate also has the size of the values.
-            self.note_error_at_address(pid, result, both.estimate_error(may_masks_differ=False))
+            self.note_error_at_address(pid, result, both.estimate_error(may_attention_masks_differ=False))
 
     def note_error_at_address(self, pid: int, operand: Operand, estimate: ErrorEstimate | None) -> None:
         """Remember the error of the values at an operand's address. None says that it is not known."""

@@ -102,7 +102,9 @@ class InputEstimator:
     ) -> ErrorEstimate:
         """Return the error of an input that has fingerprints. `source` is the error of its source, if that is known."""
         # Runs in different dtypes fill attention masks with different values on purpose.
-        estimate = fingerprints.estimate_error(may_masks_differ=self._history.coarsest_one_sided_dtype is not None)
+        estimate = fingerprints.estimate_error(
+            may_attention_masks_differ=self._history.coarsest_one_sided_dtype is not None
+        )
         if not estimate.error:
             return estimate
         if same_result := self._history.find_by_hashes(fingerprints.hashes):
@@ -113,7 +115,7 @@ class InputEstimator:
             and source.error
             and estimate.relative_error <= largest_amplified_error(source.relative_error)
         ):
-            estimate.is_mostly_rounding_noise = source.is_mostly_rounding_noise
+            estimate.are_values_only_noise = source.are_values_only_noise
             estimate.is_inherited = source.is_inherited
         elif not self._could_be_rounding(estimate, call.coarsest_eps, call):
             call.note_changed(estimate, f"{name}: {describe_error(fingerprints, estimate)}")

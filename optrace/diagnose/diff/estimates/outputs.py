@@ -78,7 +78,7 @@ def _judge_fingerprints(
     pair: OperandPair, fingerprints: PairedFingerprints, call: CallCircumstances, history: ErrorHistory
 ) -> JudgedOutput:
     # Once one run has used a dtype that the other has not, they may fill attention masks with different values.
-    estimate = fingerprints.estimate_error(may_masks_differ=history.coarsest_one_sided_dtype is not None)
+    estimate = fingerprints.estimate_error(may_attention_masks_differ=history.coarsest_one_sided_dtype is not None)
     if not estimate.error:
         return JudgedOutput("same", estimate)
     sources = call.sources_of(pair.name)
@@ -92,7 +92,7 @@ def _judge_fingerprints(
         kind = "inherited"
     else:
         explanation = "none" if is_systematic else _explain(pair, estimate, sources, call)
-        estimate.is_mostly_rounding_noise = explanation == "noise"
+        estimate.are_values_only_noise = explanation == "noise"
         kind = _cause_or_inherited(call) if explanation == "none" else _close_or_drift(estimate, call, history)
     estimate.is_inherited = has_inherited_source or kind in ("cause", "inherited")
     history.note_result(fingerprints.hashes, estimate)
@@ -127,7 +127,7 @@ def _close_or_drift(estimate: ErrorEstimate, call: CallCircumstances, history: E
     # An earlier call of one run may have used a less precise dtype than this call does.
     eps = max(call.coarsest_eps, history.one_sided_dtype_eps)
     is_small = estimate.relative_error <= largest_error_without_drift(eps)
-    return "close" if is_small or estimate.is_mostly_rounding_noise else "drift"
+    return "close" if is_small or estimate.are_values_only_noise else "drift"
 
 
 def _is_systematic(

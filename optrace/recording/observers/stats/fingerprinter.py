@@ -2,7 +2,8 @@
 
 A fingerprint is a few statistics of a tensor's values, such as their norm and a hash. A signature describes a call
 without its tensors' values: it has the op, the tensors' shapes and dtypes, and the other arguments. A *slot* is the
-name, position and description of one tensor in the calls of a signature.
+name, position and description of one tensor in the calls of a signature. A *new* tensor is a result that shares no
+memory with the call's inputs.
 
 Every result is read. Reading every input would mean reading a model's weights on each call, so only these inputs are
 read:
@@ -62,8 +63,7 @@ class _OutputReader:
         self._results = [(slot.name, slot.index_in_call, _reader_for(slot.description).read) for slot in results]
         self._written_inputs = slots.written_inputs(call, signature)
         self._reads_every_result = len(results) == len(outputs.tensors)
-        # One of these two fields is set if the result is known to have only tensors. Otherwise it may have numbers too.
-        self._may_return_numbers = outputs.key_of_lone_new_tensor is None and outputs.keys_of_new_tensor_tuple is None
+        self._may_return_numbers = not outputs.has_only_new_tensors
         # A decorated op may write to an input without declaring it, so its small inputs are compared after the call.
         # That is not needed for a `LayerOp`, a whole layer of a model: such a write shows in the next layer's inputs.
         may_write_any_input = not (signature.op.is_dispatched_by_framework or isinstance(signature.op, LayerOp))
@@ -97,7 +97,8 @@ class _OutputReader:
             after = _read_slots(self._maybe_written_inputs, call)
             outputs.update({name: after[name] for name in after if after[name] != inputs.get(name)})
         for output in outputs.values():
-            # `gaps_hash` is never empty if there is a NaN or an Inf, and it is quicker to test than the two counts.
+            # `gaps_hash` is a hash of the places of NaN, Inf and mask values. It is empty if there are none, which is
+            # quicker to test than the two counts.
             if output is not None and output.gaps_hash and (output.nan or output.inf):
                 self._add_float_inputs(call, inputs, outputs)
                 break
@@ -141,18 +142,19 @@ class Fingerprinter:
         if not input_slots:
             return {}, rows
         with suppress(RuntimeError):  # If the device reports an earlier error, the program will get it from the op.
-            call.wait_for_input_copies()
+            call.wait_for_copies_into_inputs()
         return _read_slots(input_slots, call), rows
 
     def end(self, call: RunningCall, state: CallState) -> None:
         inputs, rows = state
-        if call.raised is None and call.outputs.one_index_per_device:  # Some tensor is not on the CPU.
+        if call.raised is None and call.outputs.tensor_index_for_each_accelerator:
             call.wait_for_outputs()  # If the device reports an error, this sets `call.raised`.
         outputs: _Outputs = {}
         if call.raised is None:
             reader = self._output_readers.get(call.outputs) or self._make_output_reader(call, rows)
             outputs = reader.read(call, inputs)
-        call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, call.signature.record.random)))
+        draws_random_numbers = call.signature.record.random
+        call.stats = Raw(encode_json(CallFingerprints(outputs, inputs, draws_random_numbers)))
 
     def abandon(self, call: RunningCall, state: CallState) -> None:
         """Do nothing, since this observer has written nothing."""
@@ -164,7 +166,7 @@ class Fingerprinter:
     def result_readers_of(self, outputs: OutputSignature) -> ResultReaders | None:
         """Return a reader for each of these outputs, or None unless they are known to be new tensors on the CPU."""
         reader = self._output_readers.get(outputs)
-        return None if reader is None or outputs.one_index_per_device else reader.result_readers()
+        return None if reader is None or outputs.tensor_index_for_each_accelerator else reader.result_readers()
 
     def _make_output_reader(self, call: RunningCall, rows: CallRows | None) -> _OutputReader:
         if rows is not None:  # The next call may name other rows, so this reader is not kept.
@@ -180,7 +182,7 @@ def _passes_on_attention_mask(call: RunningCall, outputs: _Outputs) -> bool:
     """
     if any(output is not None and (output.nan or output.plus_inf) for output in outputs.values()):
         return False
-    input_addresses = call.signature.one_per_tensor(call.addresses)
+    input_addresses = call.signature.without_repeated_tensors(call.addresses)
     has_masked_input = any(address in _recent_mask_addresses for address in input_addresses)
     _recent_mask_addresses.extend(filter(None, call.output_addresses))
     return has_masked_input
@@ -213,6 +215,6 @@ def _read_numbers(result: Any, path: str, nesting: int) -> Iterator[tuple[str, V
         if array.size and array.dtype.name in DTYPES:
             yield path, fingerprint_array(array, DTYPES[array.dtype.name])
     elif nesting and isinstance(result, tuple | list | dict):
-        items = dict.values(result) if isinstance(result, dict) else result  # A dict's keys may be private.
+        items = dict.values(result) if isinstance(result, dict) else result  # Keys may be the user's data.
         for index, item in enumerate(items):
             yield from _read_numbers(item, f"{path}[{index}]", nesting - 1)

@@ -64,7 +64,7 @@ def _slots_of(table: Signature | OutputSignature, occurrence_count: int) -> list
     `occurrence_count` is the number of times that a tensor occurs among the inputs, plus the outputs if `table` has
     those.
     """
-    occurrences = table.one_per_tensor(list(range(occurrence_count)))
+    occurrences = table.without_repeated_tensors(list(range(occurrence_count)))
     return list(map(TensorSlot, table.tensors, occurrences, table.tensors.values()))
 
 
