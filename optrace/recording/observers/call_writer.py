@@ -24,7 +24,7 @@ from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.settings import Settings
 from optrace.recording.signature.signatures import OutputSignature
 from optrace.runtime import stack
-from optrace.runtime.adapters.launch_precision import LaunchWatch
+from optrace.runtime.adapters.launch_precision import LaunchWatch, notes_with_launch_dtypes
 from optrace.store.budget import PAST_DISK_LIMIT, budget_for
 from optrace.store.folder import CaseFolder, open_folder
 from optrace.store.log.entries import CallBegin, CallEnd, ProcessInfo
@@ -100,7 +100,7 @@ class CallWriter:
             # The case's notes (`meta`) must say if the call launches GPU kernels in a lower precision, such as TF32.
             # Watching the launches takes time, so it is skipped if an earlier case has the same inputs.
             if case.earlier_case is None:
-                case.launch_watch = LaunchWatch(case.signature.record.meta)
+                case.launch_watch = LaunchWatch(set())
         return case
 
     def _begin_again_with_meta(self, call: RunningCall, case: CaseInProgress, meta: dict[str, Any]) -> CaseInProgress:
@@ -124,7 +124,8 @@ class CallWriter:
         try:
             case_id: str | None
             if case.launch_watch is not None:
-                new_meta = case.launch_watch.stop()
+                case.launch_watch.stop()
+                new_meta = notes_with_launch_dtypes(case.meta, case.launch_watch.dtypes)
                 if new_meta is not None and call.raised is None:  # The kernels' precisions differ from the notes.
                     case = self._begin_again_with_meta(call, case, new_meta)
             # If the call has turned out to draw random numbers, its case must say so.

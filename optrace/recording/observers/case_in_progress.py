@@ -45,6 +45,7 @@ class CaseInProgress:
         "input_copies",
         "input_values",
         "launch_watch",
+        "meta",
         "rows",
         "signature",
         "unfinished",
@@ -61,6 +62,7 @@ class CaseInProgress:
         self.rows: CallRows | None = None  # set if only the touched rows of some tensors are kept, as for a KV cache
         self.why_no_values = why_no_values  # the reason why the case has no values, or None if it has them
         self.why_no_outputs = why_no_values  # the same for the outputs' values
+        self.meta = signature.record.meta  # the notes in the head. Another thread may give the signature other notes.
         # The template is the head's text with a placeholder for each tensor's values.
         template = signature.template
         self.head = template.fill(input_values) if why_no_values is None else template.fill_with_omission(why_no_values)
