@@ -23,6 +23,7 @@ from optrace.runtime import adapters
 from optrace.runtime.build import build_tensors
 from optrace.runtime.memory import ALIGNMENT
 
+PIECE_BYTES = 512 << 10  # This much memory fits in the cache of one processor core.
 _MARGIN = 4096  # bytes on each side of a copy, in which a small overrun does no harm
 _GUARD_BYTES = 64  # the part of the margin that is checked
 _NAN_BYTE = 0xFF  # Repeated, it is a NaN in every float dtype of 16 bits or more.
@@ -131,7 +132,11 @@ class HostGroup(_SpanGroup):
         if self._is_filled_with_nan:
             ctypes.memset(address, _NAN_BYTE, self.span_bytes)
         elif not has_bytes_already:
-            memory[self._span] = _HOST_MEMORY[original - 1 : original - 1 + self.span_bytes]
+            source = _HOST_MEMORY[original - 1 : original - 1 + self.span_bytes]
+            if self.span_bytes <= PIECE_BYTES:
+                memory[self._span] = source
+            else:
+                _copy_in_pieces(memory[self._span], source)
         memory[self._guard_before] = memory[self._guard_after] = self._guard
         if self._is_below_autograd:
             # Built-in ops are called so often that their views are cached. Each call still gets new objects.
@@ -164,6 +169,12 @@ class HostGroup(_SpanGroup):
         # This runs for each input of each call, so the code of `is_overrun` and `are_equal` is repeated here.
         has_guards = buffer.memory[self._guard_before] == self._guard == buffer.memory[self._guard_after]
         return has_guards and not compare_memory(copy, original, self.span_bytes)
+
+
+def _copy_in_pieces(target: memoryview, source: memoryview) -> None:
+    """Copy a few megabytes. The C library has a quicker method for pieces that fit in the cache."""
+    for start in range(0, len(source), PIECE_BYTES):
+        target[start : start + PIECE_BYTES] = source[start : start + PIECE_BYTES]
 
 
 class DeviceGroup(_SpanGroup):

@@ -14,12 +14,10 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from optrace.live.judging.copy_buffer import CopyBuffer
-from optrace.live.judging.groups import HostGroup
+from optrace.live.judging.groups import PIECE_BYTES, HostGroup
 
 # A smaller input and its copy stay in the cache, where comparing them is quicker than hashing.
 LARGE_GROUP_BYTES = 16 << 20
-
-_PIECE_BYTES = 512 << 10
 
 
 class LargeHostGroup(HostGroup):
@@ -57,7 +55,11 @@ class LargeHostGroup(HostGroup):
         return super().is_overrun(copy, buffer.for_large_input)
 
     def _pieces(self, address: int) -> Iterator[tuple[int, memoryview]]:
-        """Yield the offset and the bytes of each piece of the original or the copy that begins at this address."""
+        """Yield the offset and the bytes of each piece of the original or the copy that begins at this address.
+
+        The last piece comes first. An op reads from start to end, so the cache has the end after an op has run, and it
+        should have the start before an op runs.
+        """
         memory = memoryview((ctypes.c_char * self.span_bytes).from_address(address))
-        for offset in range(0, self.span_bytes, _PIECE_BYTES):
-            yield offset, memory[offset : offset + _PIECE_BYTES]
+        for offset in reversed(range(0, self.span_bytes, PIECE_BYTES)):
+            yield offset, memory[offset : offset + PIECE_BYTES]
