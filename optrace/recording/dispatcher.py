@@ -1,4 +1,4 @@
-"""Running each of the program's calls of an op, and passing the call to the observers, which write it down.
+"""Running each of the program's calls of an op, and passing the call to the observers, which write it to the call log.
 
 A session holds the settings and the observers of the whole process, or of one `with optrace.capture(...)` block. It may
 also hold an interceptor: an object that can replace the function which a call runs, as `optrace watch` does. Calls come
@@ -6,7 +6,8 @@ here from the decorator `@optrace.op`, or from a hook, which is code that sees a
 PyTorch.
 
 No failure inside optrace gets past this module into the program. The program's signal handlers are deferred while
-optrace works, so an exception that is caught here never comes from the program.
+optrace works, so an exception that is caught here never comes from the program. Only a request to stop, such as
+`KeyboardInterrupt`, is passed on.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Dispatcher:
     """Runs calls of ops, and records them in the session of the current thread or asyncio task."""
 
     def __init__(self, hook_thread: int | None = None) -> None:
-        """`hook_thread` is given for the hook of a `capture` block. It is the id of the thread that entered it."""
+        """Calls that arrive on a framework's own thread use the session of the thread with the id `hook_thread`."""
         self._hook_thread = hook_thread
 
     def wants(self, op: Op) -> bool:

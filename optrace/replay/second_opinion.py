@@ -6,8 +6,9 @@ it.
 
 *Trouble* is such a death or exception. A verdict's `crash_or_exception` identifies it, by the exit code or by the
 exception's class and line, and is empty if there was none. A `WorkerDeath` is what the pool returns for a case whose
-worker died or hung. Its `stage` is what the worker was doing then. A *worker* is a child process that runs kernels. A
-*job* is a function that a worker runs on a case, with the `Executor` that has imported the user's modules.
+worker died or hung. Its `stage` is what the worker was doing then. A *worker* is a child process that runs kernels,
+and the *pool* keeps the workers. A *job* is a function that a worker runs on a case, with the `Executor` that has
+imported the user's modules. The *reference* is the trusted function with which a kernel is compared.
 """
 
 import time
@@ -181,8 +182,7 @@ def _judge_after(earlier_cases: list[Case], executor: Executor, case: Case) -> V
 def _run_references(earlier_cases: list[Case], last_stage: ProcessStage, executor: Executor, case: Case) -> Verdict:
     """Run the references of the cases, and none of their kernels.
 
-    `last_stage` is what the worker was doing when it died. If it was running the reference in float64, the references
-    run in float64 too.
+    They also run in float64 if `last_stage`, the last stage of judging to repeat, is `REFERENCE_IN_DOUBLE`.
     """
     verdict = Verdict("ran")
     for each_case in (*earlier_cases, case):

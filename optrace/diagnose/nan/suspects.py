@@ -3,7 +3,8 @@
 A *mask* is a tensor that a program fills with -Inf on purpose, as for attention. A *suspect* is a call at which an
 infinity appeared that may be a mask or a fault. The suspect is *open* until a later call *absorbs* that infinity: that
 call takes the infinity in and gives finite results, as softmax does. The suspect is then *cleared*. Other calls may
-still read the same infinity. If it reaches a loss, it is a fault, even if its suspect was cleared.
+still read the same infinity. If it reaches a *loss*, a result that is a single number, it is a fault, even if its
+suspect was cleared.
 
 A call's *effect* says what it did with NaNs and infinities. A *content id* is a hash by which a value is recognised
 when it reaches another call. An effect's `infinite_inputs` and `infinite_outputs` are the content ids of the tensors
@@ -25,7 +26,7 @@ _MAX_OPEN_SUSPECTS = 64  # Only the oldest open suspect is ever reported, so a f
 class NanOrigin(NamedTuple):
     """A call at which a NaN or an Inf first shows.
 
-    Either the call "made" it, or it "arrived": it was already in an input, and no checked call had made it.
+    Either the call "made" it, or it "arrived": it was already in an input, and no call that was examined had made it.
     """
 
     kind: Literal["made", "arrived"]
@@ -117,9 +118,10 @@ class InfSuspects:
             self._maker_by_value.put(value, maker)
 
     def clear_absorbed(self, effect: CallEffect) -> int:
-        """Clear the suspects whose infinities a call absorbed. Return how many of them thus prove to have made a mask.
+        """Clear the suspects whose infinities a call absorbed. Return how many of them are of the kind "made".
 
-        If the infinities cannot be traced, they may have come from any open suspect, so all are cleared.
+        Those are the calls that made a mask. If the infinities cannot be traced, they may have come from any open
+        suspect, so all are cleared.
         """
         self._has_seen_mask = True
         cleared = []

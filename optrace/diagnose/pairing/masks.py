@@ -18,7 +18,7 @@ _SAMPLED_VALUES = 64
 
 
 def has_at_most_two_values(values: Array) -> bool:
-    """Return whether a flat array is a constant or a mask. Most arrays are neither, which a sample shows quickly."""
+    """Return whether a flat array has at most two values, as a constant or a mask has. A sample is checked first."""
     if np.iscomplexobj(values):
         return False
     sample = values[:: max(values.size // _SAMPLED_VALUES, 1)]
@@ -40,7 +40,7 @@ def is_additive_mask(values: Array) -> bool:
 
 
 def to_flags(mask: Array, meaning: FlagMeaning) -> Array:
-    """Return a mask of either form as a flag mask in float32. A flag mask keeps its values."""
+    """Return a mask as a flag mask in float32. An additive mask's flags get this `meaning`. Flags stay as they are."""
     if not is_additive_mask(mask):
         return mask.astype(np.float32)
     flags: Array = mask == 0 if meaning == "counts" else mask != 0

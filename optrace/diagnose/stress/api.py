@@ -38,9 +38,9 @@ def stress(
     """Judge the function `impl` on unusual calls that are derived from one case, in this process.
 
     `only` names the families to try, and `budget` is in seconds. The verdict names each family that found a fault. Its
-    notes list the valid calls on which `impl` raised an exception, and what was not tried. With `output`, the faults
-    are written to that folder as cases. `ref` is the trusted function to compare with. It and the other options mean
-    the same as in `optrace.check`.
+    notes list the calls on which `impl` raised an exception although `ref` did not, and what was not tried. With
+    `output`, the faults are written to that folder as cases. `ref` is the trusted function to compare with. It and the
+    other options mean the same as in `optrace.check`.
     """
     if not isinstance(case, Case):
         raise UsageError(f"stress needs a case from optrace.load, not a {type(case).__name__}")

@@ -17,7 +17,7 @@ from optrace.replay.checking.verdict import Verdict
 
 @dataclass
 class VariantToTry:
-    """One attempt."""
+    """One attempt: a variant, how to call the kernel on it, and the verdict once it has run."""
 
     variant: Variant
     # What is unusual about it apart from its sizes, such as "x transposed". A failure is reported as needing this.
@@ -27,8 +27,8 @@ class VariantToTry:
     # Some procedures also call the kernel on a second variant. This function makes that one from `variant`.
     make_other_call: Callable[[Variant], Variant | None] | None = None
     can_shrink: bool = True  # Whether a failure may be tried again at smaller sizes, in order to find a smaller case.
-    # A variant is usually invalid if the reference gives a NaN that it did not give for the recorded call. This says
-    # where such a NaN is allowed.
+    # A variant is usually skipped if the reference gives a NaN that it did not give for the recorded call, since no
+    # real caller would pass such inputs. This says where such a NaN is allowed.
     where_nan_is_valid: WhereNanIsValid = "nowhere"
     # An error does not count if it is within the rounding of a result of this magnitude.
     typical_result_magnitude: float = 0.0
@@ -45,7 +45,7 @@ class VariantToTry:
 
     @property
     def was_refused(self) -> bool:
-        """Whether the kernel or the reference raised an exception for the variant, or found it invalid."""
+        """Whether the kernel or the reference raised an exception for the variant, or it was skipped as unrealistic."""
         return self.verdict is not None and self.verdict.status in ("error", "skipped")
 
     @property

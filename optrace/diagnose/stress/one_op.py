@@ -1,8 +1,9 @@
 """Stress-testing one op: sharing its time among its recorded calls and the families, and collecting what they find.
 
 A *family* is one way to derive calls from a recorded one, such as changing its sizes. Each derived call is an *attempt*
-(`VariantToTry`). It counts as a *try* if it is valid, so that the kernel is judged on it. A *fault* is a wrong value, a
-write outside a buffer, a crash or a hang. A *limit* is a valid call on which the kernel raises an exception.
+(`VariantToTry`). It counts as a *try* if the *reference*, a trusted function, accepts it, so that the kernel is judged
+on it. A *fault* is a wrong value, a write outside a buffer, a crash or a hang. A *limit* is a try on which the kernel
+raises an exception.
 
 Recorded calls are of one *kind* if they differ only in their sizes, numbers and values. A *task* runs one family on one
 call of a kind. The task that has had the least work so far goes next. Work is counted in calls and elements, and not in
@@ -270,7 +271,7 @@ class OpStressTest:
         raise _NothingMoreToLearn
 
     def _make_runner(self, case: Case, seconds_of_recorded_call: float) -> VariantRunner | None:
-        """Return an object that runs changed copies of a judged case, or None if the reference refuses that case."""
+        """Return an object that runs changed copies of the case, or None if the reference raises for that case."""
         options = self.job_runner.options
         # A case from a hand-written JSON suite has no values. They are in the golden folder, which has the suite's
         # saved inputs and expected outputs.
@@ -329,7 +330,10 @@ class OpStressTest:
         result.limits.setdefault(verdict.crash_or_exception, f"{description}: {verdict.reason}")
 
     def _note_fault(self, result: FamilyResult, fault: Fault) -> None:
-        """Give a fault to a family, and start a new process. One that earlier calls caused goes to `repeat`."""
+        """Store the fault in the family's result, and restart the kernel's process, which it may have damaged.
+
+        A fault that earlier calls caused is stored in the result of the family `repeat`, which tests for such faults.
+        """
         repeat_result = self._results.get("repeat", result)
         if fault.depends_on_earlier_calls and repeat_result is not result:
             result.stop(Verdict("ran", _KEEPS_STATE_MESSAGE))

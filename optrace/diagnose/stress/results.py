@@ -1,8 +1,8 @@
 """What one family of a stress test found for one op.
 
 A *family* is one way to derive calls from a recorded one, such as changing its sizes. A *try* is one such call, or one
-sequence of calls. A *fault* is a wrong value, a write outside a buffer, a crash or a hang. A *limit* is a valid call on
-which the kernel raised an exception.
+sequence of calls. A *fault* is a wrong value, a write outside a buffer, a crash or a hang. A *limit* is a call on which
+the kernel raised an exception, although the trusted reference did not.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ class FamilyResult:
 
     op: str
     family: str
-    tries: int = 0  # the valid calls, or sequences of calls, that the kernel was given
+    tries: int = 0  # the calls, or sequences of calls, that the kernel was given
     passes: int = 0
     fault: Fault | None = None
     limits: dict[str, str] = field(default_factory=dict)  # a description of each limit, by the line that raised
@@ -57,7 +57,7 @@ class FamilyResult:
         return self.untried is not None and self.untried.needs_user_action
 
     def stop(self, why: Verdict) -> None:
-        """End the family, because its tries prove nothing."""
+        """Allow no more tries, and count none so far as a pass. `why` says why they cannot be trusted."""
         self.passes = 0
         self.note_untried(why)
         self._is_stopped = True

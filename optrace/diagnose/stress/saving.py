@@ -37,11 +37,11 @@ def save_faults(
 
 
 def save_case(case: Case, folder: Path) -> Case:
-    """Write the case to `folder`, and return the copy."""
+    """Write the case to `folder`, and return the written case. One whose values cannot be read is returned as it is."""
     is_readable = sum(tensor.count for tensor in case.record.tensors.values()) <= _MOST_ELEMENTS_AS_NUMBERS
     try:
         return case.save(folder, "numbers" if is_readable else "auto")
-    except CaseError:  # A recorded case whose values cannot be read stays where it is.
+    except CaseError:
         return case
 
 

@@ -18,11 +18,11 @@ _ELEMENTS_PER_UNIT_OF_WORK = 30_000  # Handling this many takes about as long as
 
 @dataclass
 class TimeBudget:
-    """The time for one op. `work` counts the jobs so far, weighted by size; unlike time, it is the same in each run."""
+    """The seconds that one op's test may take, and the work that it has done so far."""
 
     seconds: float
     deadline: float = math.inf  # on the monotonic clock
-    work: float = 0.0
+    work: float = 0.0  # Each job adds 1, and more if its tensors are large.
 
     def start(self) -> None:
         """Start the clock, unless it is already running."""

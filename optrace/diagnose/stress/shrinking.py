@@ -4,8 +4,9 @@ A *variant* is a copy of a recorded call with other sizes, layouts or values. An
 to judge the kernel on. A *dimension* is a set of sizes that have to change together, and its *length* is their common
 value. A dimension's length stays a multiple of its `step`.
 
-`call` is the recorded call with what is known about it, such as which inputs are valid. `call.small_variant` is a small
-variant on which the kernel passes.
+Inputs are *valid* if they keep what the op may rely on, such as indices that are in range. `call` is the recorded call
+with what is known about it, such as which inputs are valid. `call.small_variant` is a small variant on which the kernel
+passes.
 """
 
 from collections.abc import Iterator

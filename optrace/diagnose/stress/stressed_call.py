@@ -128,7 +128,7 @@ class StressedCall:
         """Yield more variants on which the kernel passes, and may run other code than it does on `small_variant`.
 
         The first has odd lengths. Then, for each dimension, comes a variant in which that dimension is long. The last
-        is the recorded call. None is yielded in place of a variant that is not valid, or on which the kernel fails.
+        is the recorded call. None is yielded in place of a variant that cannot be made, or on which the kernel fails.
         """
         if not self.dimensions:
             return

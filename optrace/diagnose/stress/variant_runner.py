@@ -1,7 +1,8 @@
 """Running the variants of one recorded call, on its reference or on its kernel, within the time that is left.
 
-A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) is a variant
-with the way to run the kernel on it. The *reference* is the trusted function with which the kernel is compared.
+A *variant* is a copy of a recorded call with other sizes, layouts or values. An *attempt* (`VariantToTry`) says which
+variant to run the kernel on, and how to call it. The *reference* is the trusted function with which the kernel is
+compared.
 
 A *job* is a function of one case. A `JobRunner` runs it in the process that has imported the kernel, and returns a
 `WorkerDeath` if that process crashed or hung.
@@ -34,7 +35,9 @@ from optrace.replay.workers.worker import Job, Result
 from optrace.store.case import Case, map_tensors
 from optrace.store.value_sources import MemoryValues
 
-_WORK_TO_COMPILE = 20  # Compiling for a new shape counts as this many small jobs.
+# Besides its deadline, the budget counts the *work* that has been done, by which the ways of testing take turns. A job
+# on small tensors adds about 1 to that count. Compiling for a new shape adds this much.
+_WORK_TO_COMPILE = 20
 
 
 @dataclass
@@ -52,7 +55,8 @@ class VariantRunner:
 
     @property
     def compiles_for_each_shape(self) -> bool:
-        """Whether a new shape costs far more than new values do. That is so in JAX, whose arrays have no strides."""
+        """Whether the framework compiles the kernel again for each new shape, as JAX does."""
+        # JAX is recognised here as the framework whose arrays have no strides.
         return not self.setup.framework_has_strides
 
     @property
@@ -75,7 +79,11 @@ class VariantRunner:
         return bool(self._run(gives_gradients, variant, calls_kernel=True))
 
     def judge(self, attempt: VariantToTry) -> TimedVerdict:
-        """Judge the kernel on an attempt. The verdict is "skipped" if the attempt is not valid."""
+        """Judge the kernel on an attempt.
+
+        The verdict is "skipped" if no real caller would make this call: the reference raises an exception for it, or
+        gives a result that is unlike the recorded one, such as a new NaN.
+        """
         # Some attempts also call the kernel on a second variant, which is not judged.
         other = attempt.make_other_call(attempt.variant) if attempt.make_other_call else None
         if attempt.make_other_call and other is None:
@@ -127,7 +135,11 @@ class VariantRunner:
         )
 
     def _case_of(self, variant: Variant) -> Case:
-        """Return the variant as a case. Without a reference, it gets the recorded results as its expected ones."""
+        """Return the variant as a case.
+
+        Without a reference, only variants that must give the recorded results are run, such as those with other
+        strides. The case then holds those results as its expected ones.
+        """
         case = variant.to_case()
         return case if self.has_reference else _with_outcome_of(self.case, case)
 

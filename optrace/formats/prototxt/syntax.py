@@ -1,4 +1,4 @@
-"""The structure of protobuf's text format, parsed without a schema.
+"""The structure of protobuf's text format, parsed and written without a schema.
 
 A *block* is a name and its fields in braces, such as `shape { dims: 3 }`. The whole file is a block too. A *field* has
 blocks or *literals* (single values, such as `3` or `"x"`), and may be repeated.
@@ -18,7 +18,8 @@ from optrace.model.errors import did_you_mean
 
 T = TypeVar("T")
 
-# Other parsers take a line that starts with this for a comment. This parser skips only the prefix, and reads the rest.
+# This prefix hides optrace's own fields from other parsers. They take a line that starts with it for a comment. This
+# parser skips only the prefix, and reads the rest.
 PRIVATE_COMMENT = "#optrace:"
 
 _MAX_DEPTH = 32
@@ -37,17 +38,18 @@ _LITERAL = rf"(?: [\w.+-]++ | (?: (?:{QUOTED_PATTERN}) \s*+ )+ )"
 _FIELD_END = rf"{_BLANK} (?: [,;] {_BLANK} )?"
 # A word before a colon is the name of the next field, and not this field's literal.
 _COLON_AND_LITERAL = rf"{_BLANK} : {_BLANK} {_LITERAL} (?! {_BLANK} : ) {_FIELD_END}"
-_REPEATS = "{0,4095}"  # This limits the literals in a span, so that matching and converting it takes little memory.
+# This quantifier limits the literals in a span, so that matching and converting it takes little memory.
+_LIMITED_REPETITION = "{0,4095}"
 
 _BLANK_PATTERN = _compile(_BLANK)
 _FIELD_END_PATTERN = _compile(_FIELD_END)
 _FIELD_START_PATTERN = _compile(rf"(?P<name>{_NAME}) {_BLANK} (?P<colon>:?) {_BLANK}")
 # This matches a span such as `dims: 1 dims: 2`.
 _REPEATED_FIELD_PATTERN = _compile(
-    rf"(?P<name>{_NAME}) {_COLON_AND_LITERAL} (?: (?P=name) {_COLON_AND_LITERAL} ){_REPEATS}"
+    rf"(?P<name>{_NAME}) {_COLON_AND_LITERAL} (?: (?P=name) {_COLON_AND_LITERAL} ){_LIMITED_REPETITION}"
 )
 # This matches a span such as the `1, 2` of `dims: [1, 2]`.
-_LIST_ITEMS_PATTERN = _compile(rf"{_LITERAL} {_BLANK} (?: , {_BLANK} {_LITERAL} {_BLANK} ){_REPEATS}")
+_LIST_ITEMS_PATTERN = _compile(rf"{_LITERAL} {_BLANK} (?: , {_BLANK} {_LITERAL} {_BLANK} ){_LIMITED_REPETITION}")
 # This matches one literal in a span of either kind.
 _SPAN_ITEM_PATTERN = _compile(rf"(?: {_NAME} {_BLANK} : {_BLANK} )? ({_LITERAL}) {_FIELD_END}")
 

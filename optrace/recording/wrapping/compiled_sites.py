@@ -41,7 +41,7 @@ class CompiledSite:
         self._tracing_thread = get_ident()
 
     def record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Record one run of the call. `function` only returns the result that the compiled code has computed."""
+        """Record one run of the call. `function` stands in for the op, and returns the result that it already gave."""
         # A framework may send the values on a thread of its own. Then use the session of the thread that traced.
         thread = None if get_ident() == self._tracing_thread else self._tracing_thread
         session = stack.block_session.get(stack.surroundings_outside_blocks(thread).session)
@@ -69,6 +69,6 @@ def _end_sending_op() -> None:
 
     That operation is a PyTorch op named `optrace.send*`. Under `--hook torch`, it is on optrace's stack of running ops.
     """
-    frame = stack.innermost_running_op()
-    if frame is not None and frame.op is not None and frame.op.name.startswith("optrace.send"):
-        frame.is_done = True
+    running = stack.innermost_running_op()
+    if running is not None and running.op is not None and running.op.name.startswith("optrace.send"):
+        running.is_done = True

@@ -38,7 +38,8 @@ class LogHeader(msgspec.Struct, tag="header", tag_field="is", omit_defaults=True
     # Version 1 of the format requires a command line. Only a placeholder is written, since arguments may hold secrets.
     command: list[str]
     missing: list[MissingCalls] = []
-    size: int = 0  # how many bytes followed this header when the process last closed the log
+    # How many bytes followed this header when the process last closed the log. A shorter log has lost its end.
+    size: int = 0
     launcher_id: str = ""  # names the launcher, such as torchrun, that started this machine's ranks
     world_size: int = 0  # how many ranks the launcher's job has on all machines
     scope: RecordedScope | None = None  # the steps, modules and ranks that the user chose to record

@@ -21,7 +21,7 @@ from optrace.diagnose.stress.valid_inputs.arguments import IndexMeasure, ValidAr
 from optrace.diagnose.stress.valid_inputs.arrays import sample_of, stretched
 from optrace.diagnose.stress.valid_inputs.bounds import size_products
 from optrace.diagnose.stress.valid_inputs.evidence import EvidenceOfAllCalls
-from optrace.diagnose.stress.valid_inputs.floats import ValidFloats, is_mask
+from optrace.diagnose.stress.valid_inputs.floats import ValidFloats, is_on_off_mask
 from optrace.diagnose.stress.valid_inputs.indices import IndexStyle, ValidIndices, may_be_indices
 from optrace.diagnose.variants.sizes import IntArgumentPath, SizeLocation
 from optrace.diagnose.variants.ties import TiedSizes
@@ -67,7 +67,7 @@ class ValidInputs:
             return
         if dtype.kind == "bool":
             self.masks[name] = np.array([False, True])
-        elif dtype.is_float_or_complex and is_mask(values):
+        elif dtype.is_float_or_complex and is_on_off_mask(values):
             self.masks[name] = np.unique(sample_of(values))
         elif dtype.is_float_or_complex:
             has_unit_rows = self._evidence.has_unit_rows(name)

@@ -26,7 +26,7 @@ def _is_masked(values: Array) -> Array:
     return np.asarray(values.real < -_MASKING_THRESHOLD)
 
 
-def is_mask(values: Array) -> bool:
+def is_on_off_mask(values: Array) -> bool:
     """Return whether floats only switch things on and off: they are 0 and 1, or a few values of which one is masked."""
     distinct = np.unique(as_double(sample_of(values)))
     if distinct.tolist() == [0, 1]:
@@ -36,6 +36,8 @@ def is_mask(values: Array) -> bool:
 
 class ValidFloats:
     """Draws new values for one float input, and changes any given values into valid ones.
+
+    `tensor` describes the input, and `values` are its recorded values.
 
     `is_main` marks the call's first float input. That is taken for the op's data, so it may have any sign and
     magnitude. With `has_unit_rows`, each row keeps the Euclidean norm 1.
@@ -78,7 +80,8 @@ class ValidFloats:
         return values + 1j * generator.standard_normal(shape) if self._dtype.kind == "complex" else values
 
     def draw_other(self, values: Array, generator: Generator) -> Array:
-        """Return valid values of the usual magnitude that differ from these, even if the same seed drew these."""
+        """Return valid values of the usual magnitude that differ from `values`."""
+        # A generator with the same seed may have drawn `values`, so new random numbers alone might equal them.
         return self.make_valid(
             self.typical_magnitude * self.draw_normal(values.shape, generator) - as_double(values) / 2
         )
@@ -94,7 +97,7 @@ class ValidFloats:
             return np.asarray(values).astype(numpy_dtype(self._dtype.name))
 
     def restore_structure(self, values: Array) -> Array:
-        """Make values valid again after elements were cut out, which can break a property like rows that sum to 1."""
+        """Return valid values for a tensor that has been sliced. Its rows may no longer sum to 1, for example."""
         return self.make_valid(values) if self._structure and self._structure.has_any_pattern else values
 
     def _within_range(self, values: Array) -> Array:
