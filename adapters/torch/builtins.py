@@ -12,7 +12,7 @@ from types import ModuleType
 
 from optrace.model.protocols import Array, Function, PortedOp, Record
 
-from .devices.results import free_results as free_results
+from .devices.results import device_dependent_results as device_dependent_results
 from .devices.results import unused_arguments as unused_arguments
 from .namespaces import BUILTIN_NAMESPACES, COLLECTIVE_NAMESPACES, namespace_of
 from .watching.coarse_sums import sums_coarsely_on_cpu as sums_coarsely_on_cpu

@@ -6,9 +6,12 @@ verdict:
 
 1. The kernel's result is compared with the expected one.
 2. The reference runs in float64. That shows how much error each of the two results has.
-3. The reference runs on slightly changed inputs, which shows how large the summands of each output element are.
+3. The reference runs on changed inputs. An output element then moves in proportion to the size of its summands.
 4. The reference is *simulated*: it runs with a random rounding error in every intermediate value.
 5. The reference is *probed*: it runs on inputs that were changed more, which shows values that cancel inside the op.
+
+A result that passes may still be checked for two small faults: rounding towards zero in 16 bits, and too much error in
+float32.
 
 Without a reference, the kernel is probed in place of the last four steps. A *nudge* (`InputNudge`) describes how one
 run of steps 3 to 5 is changed. `ExtraResults` holds the results of steps 2 to 4, and the recorded result.
@@ -71,7 +74,7 @@ class OutputContext(NamedTuple):
     """What can be learnt about one output, besides its expected values. The functions are called only if needed."""
 
     run_in_float64: RunInFloat64 = lambda nudge: None  # the reference's result in float64
-    recorded_result: Callable[[], Array | None] = lambda: None  # the recorded values, if a reference's are expected
+    recorded_result: Callable[[], Array | None] = lambda: None  # It gives None if there is no reference.
     arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: RunOnChangedInputs = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
@@ -91,12 +94,12 @@ def judge_with_escalation(
         return comparison if by_default else by_default
     if criteria or not comparison.metrics.get("max_abs_error"):
         return comparison
-    if comparison and (steps_plus_one := _sampled_steps_plus_one(actual, expected)) is not None:
-        highest = steps_plus_one.max()
+    if comparison and (ulps_plus_one := _sampled_ulps_plus_one(actual, expected)) is not None:
+        highest = ulps_plus_one.max()
         if highest == 2:  # This is the usual pass: the values are equal or neighbours, and some are larger.
             return comparison
         if highest < 2:
-            has_many_smaller = np.count_nonzero(steps_plus_one == 0) >= FEWEST_ROUNDED_DOWN
+            has_many_smaller = np.count_nonzero(ulps_plus_one == 0) >= FEWEST_ROUNDED_DOWN
             return _check_for_truncation(actual, expected, comparison, context) if has_many_smaller else comparison
     pair = ArrayPair(actual, expected, dtype, context.arithmetic)
     if comparison and not _could_hide_a_fault(pair):
@@ -134,16 +137,17 @@ def _could_be_jumps(pair: ArrayPair, failure: Comparison) -> bool:
     return 2 * failure.metrics["bad_elements"] < pair.actual.size and not is_far_off(pair.actual, pair.expected)
 
 
-def _sampled_steps_plus_one(actual: Array, expected: Array) -> Array | None:
-    """Return, for a sample of the elements, how each compares with its expected value. Return None for other dtypes.
+def _sampled_ulps_plus_one(actual: Array, expected: Array) -> Array | None:
+    """Return, for a sample of the elements, how many ulps each is above its expected magnitude, plus one.
 
     An equal value gives 1. Its neighbour towards zero gives 0, and its other neighbour 2. All other values give more.
+    Returns None if the two dtypes differ, or have over 32 bits.
     """
     if actual.dtype != expected.dtype or actual.itemsize > 4:
         return None
     bits = f"u{actual.itemsize}"
-    steps_plus_one: Array = spread_sample(actual).view(bits) - spread_sample(expected).view(bits) + 1
-    return steps_plus_one
+    ulps_plus_one: Array = spread_sample(actual).view(bits) - spread_sample(expected).view(bits) + 1
+    return ulps_plus_one
 
 
 def _check_for_truncation(actual: Array, expected: Array, passed: Comparison, context: OutputContext) -> Comparison:
@@ -160,7 +164,7 @@ def _check_for_truncation(actual: Array, expected: Array, passed: Comparison, co
 
 
 def _as_failure(passed: Comparison, reason: str, actual: Array, expected: Array) -> Comparison:
-    """Return a failure for a fault that all the unequal elements have together."""
+    """Turn a pass into a failure whose cause is no single element. Every unequal element counts as bad."""
     return Comparison(False, passed.metrics | {"bad_elements": float(np.count_nonzero(actual != expected))}, reason)
 
 

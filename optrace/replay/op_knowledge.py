@@ -107,7 +107,7 @@ def without_device_differences(
         return actual, expected
     # A result whose freedom is "unused" may be anything. One whose freedom is "precision" may have either of two
     # dtypes.
-    freedom_by_position = portable_ops.free_results(record)
+    freedom_by_position = portable_ops.device_dependent_results(record)
     actual_results, expected_results = {}, {}
     for position, (path, actual_output, expected_output) in enumerate(pairs):
         is_scratch = expected_output.description is not None and expected_output.description.role == "scratch"

@@ -25,7 +25,7 @@ _UNUSED_RESULTS = {
 }
 
 
-def free_results(record: Record) -> dict[int, ResultFreedom]:
+def device_dependent_results(record: Record) -> dict[int, ResultFreedom]:
     """Return the *freedom* of each result that depends on the device: how it may differ. The key is its position.
 
     An "unused" result may be anything. A result with the freedom "precision" may be float32 on one device, and have the
@@ -44,7 +44,7 @@ def free_results(record: Record) -> dict[int, ResultFreedom]:
 
 
 def unused_arguments(record: Record) -> tuple[str, ...]:
-    """Return the arguments through which a backward op gets the results that `free_results` calls unused."""
+    """Return the arguments through which a backward op gets the forward op's results that are marked as unused."""
     name = record.op.split(".")[1]
     if name == "log_sigmoid_backward":
         return ("buffer",)

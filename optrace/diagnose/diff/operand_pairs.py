@@ -41,7 +41,7 @@ def _without_device_specific(pairs: list[OperandPair], a: CallOperands, b: CallO
     if portable_ops is None:
         return pairs
     # This says, by position, how each result may differ between devices. An "unused" result may have any values.
-    freedoms = portable_ops.free_results(a.record)
+    freedoms = portable_ops.device_dependent_results(a.record)
     unused = [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
     unused += portable_ops.unused_arguments(a.record)  # These arguments receive an earlier op's unused results.
     return [pair for pair in pairs if pair.name not in unused]

@@ -70,7 +70,7 @@ class InputGroup(ABC):
         return False
 
     def is_copy_intact(self, copy: Any, original: Any, buffer: CopyBuffer) -> bool:
-        """Return whether nothing has written to a copy or just outside it. The original must not have changed."""
+        """Return whether nothing has written to a copy or just outside it. This assumes an unchanged original."""
         return not self.is_overrun(copy, buffer) and self.are_equal(copy, original)
 
 
@@ -247,7 +247,7 @@ class RebuiltGroup(InputGroup):
 
     def overwrite(self, target: list[Any], source: list[Any]) -> None:
         for tensor, live, values in zip(self.members.values(), target, source, strict=True):
-            # For such a tensor, `read_values` returns a view of its memory. Other tensors are left as they are.
+            # For a host tensor, `read_values` returns a view of its memory. Other tensors are left as they are.
             if tensor.device == "cpu" and allows_raw_access(tensor.framework):
                 read_values(live)[...] = read_values(values)
 

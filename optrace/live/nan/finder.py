@@ -40,7 +40,7 @@ class NanFinder:
         self._reporter = reporter
         self._trails = InfinityTrails()  # remembers from which suspect each tensor's infinity came
         self._overflow: SuspectCall | None = None  # the first call of this step whose gradient overflowed
-        # whether the framework's built-in ops are watched. A scaler's update is such an op, and is otherwise not seen.
+        # A scaler's update is a built-in op. If the call that overflowed is one too, such ops are being watched.
         self._can_see_scaler = False
         self._lock = threading.RLock()
 
@@ -99,7 +99,7 @@ class NanFinder:
         is_inherited = effect.kind == "passed on" or effect.is_from_inf  # An input may explain the output.
         source = self._source_of_inputs(searched) if is_inherited else None
         is_one_number = all(counts.total == 1 for counts in searched.output_counts.values())
-        # `effect.infinite_loss` is +Inf or -Inf if the call turned an infinite input into one such number, and else 0.
+        # `effect.infinite_loss` is +Inf or -Inf if the call turned an infinite input into an infinite scalar, else 0.
         if source is not None and effect.kind == "made":
             self._report(source, f"{op.name} makes NaN of it")
         elif source is not None and (effect.infinite_loss or (has_nan and is_one_number)):

@@ -158,7 +158,7 @@ class SearchedCall:
         record = self.inputs.signature.record  # describes the call's op and arguments
         portable_ops = adapters.portable_ops(record.op)  # the adapter that knows how the op differs between devices
         # This says how each result may differ between devices, by its position.
-        freedoms = portable_ops.free_results(record) if portable_ops else {}
+        freedoms = portable_ops.device_dependent_results(record) if portable_ops else {}
         return [f"result[{position}]" for position, freedom in freedoms.items() if freedom == "unused"]
 
     def _is_worse_than_before(self, name: str, values: Any) -> bool:

@@ -12,22 +12,17 @@ array. docs/adapters.md explains how to ship an adapter, and `optrace.adapter_ap
 
 from optrace.model.elements import Array
 from optrace.model.op import Op
-from optrace.model.protocols.compiled import GraphCalls, GraphCompiling, GraphReceiver, TracedCalls
-from optrace.model.protocols.ops import (
+from optrace.model.protocols.builtins import (
     Builtins,
     CollectiveNames,
-    Hook,
-    KernelLanguage,
-    Kernels,
-    LaunchPrecision,
     OpSemantics,
     PortableOps,
     PortedOp,
-    Recorder,
     ResultFreedom,
-    StepListener,
-    StepReporting,
 )
+from optrace.model.protocols.compiled import GraphCalls, GraphCompiling, GraphReceiver, TracedCalls
+from optrace.model.protocols.hooks import Hook, Recorder, StepListener, StepReporting
+from optrace.model.protocols.kernels import KernelLanguage, Kernels, LaunchPrecision
 from optrace.model.protocols.processes import Collectives, Launcher, Seat, Store, WorkerSetup
 from optrace.model.protocols.reducing import ArrayMath, DeviceReducing
 from optrace.model.protocols.rows import RowReading, RowWriting

@@ -155,8 +155,9 @@ class UserModules:
             for entry in entries:
                 if safe_name(entry.name) not in ops and not any(map(entry.matches, ops)):
                     raise MistypedName(
-                        f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and the original "
-                        f"of {case.op} must not run in its place; correct the claim, or also claim {case.op!r}"
+                        f"the claim on {entry.name!r} matches no case{did_you_mean(entry.name, ops)}, and "
+                        f"{case.op} would run as it was recorded, and not on your kernel; "
+                        f"correct the claim, or also claim {case.op!r}"
                     )
 
 
@@ -194,7 +195,7 @@ def _check_for_claims_in_other_modules(op: str, module: ModuleType) -> None:
     for imported in list(vars(module).values()):
         if isinstance(imported, ModuleType) and _claims_on(op, imported):
             raise MistypedName(
-                f"{op} is claimed in {imported.__name__}, and the original must not run in its place; "
+                f"{op} is claimed in {imported.__name__}, so it would run as it was recorded, and not on your kernel; "
                 f"pass that module too, or import the kernel by name in {module.__name__}"
             )
 

@@ -70,7 +70,7 @@ def _import_in_new_scope(name: str, stage_monitor: StageMonitor) -> UserModule:
         if registered_before.get(op, definition) is not definition:
             raise UsageError(
                 f"{name} registers the op {op} again, so every module would run this version of it; "
-                "compare with recorded results or goldens instead"
+                "compare with the recorded results, or save the reference's results with `optrace golden`"
             )
     return UserModule(module, scope)
 

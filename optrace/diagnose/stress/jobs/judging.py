@@ -26,11 +26,11 @@ from optrace.replay.trial import Trial
 from optrace.store.case import Case
 
 # A function that calls the kernel, once or many times, and returns the verdict. It takes the trial to judge, and the
-# trial of a second call of the op if it needs one.
+# trial of a second call if it needs one, as when it checks that a call with other sizes leaves no state behind.
 Procedure: TypeAlias = Callable[[Trial, Trial | None], Verdict]
 
-# Where the reference's answer may have a NaN that its answer to the recorded call did not have. "in inputs" means in
-# the inputs that the reference writes, but not in its results.
+# Where the reference's answer may have a NaN or an Inf that its answer to the recorded call did not have. "in inputs"
+# means in the inputs that the reference writes, but not in its results.
 WhereNanIsValid: TypeAlias = Literal["nowhere", "in inputs", "anywhere"]
 
 _LEAST_SHARE_OF_WALL_CLOCK = 0.25

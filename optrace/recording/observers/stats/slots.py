@@ -15,7 +15,7 @@ from optrace.model.record import Tensor
 from optrace.recording.observers.running_call import RunningCall
 from optrace.recording.signature.signatures import OutputSignature, Signature
 
-_MOST_SMALL_INPUT_VALUES = 1 << 18
+_MAX_VALUES_IN_SMALL_INPUT = 1 << 18
 _WRITING_ROLES = ("out", "inout")
 _UNREAD_ROLES = ("out", "scratch")  # Such an input has no values that matter before the call.
 
@@ -61,8 +61,8 @@ def written_inputs(call: RunningCall, signature: Signature) -> list[TensorSlot]:
 def _slots_of(table: Signature | OutputSignature, occurrence_count: int) -> list[TensorSlot]:
     """Return a slot for each distinct tensor of `table`.
 
-    `occurrence_count` is the number of times that a tensor occurs among the inputs, plus the outputs if `table` has
-    those.
+    `occurrence_count` is the number of tensors among the inputs, and among the outputs if `table` has those. A tensor
+    that occurs twice counts twice.
     """
     occurrences = table.without_repeated_tensors(list(range(occurrence_count)))
     return list(map(TensorSlot, table.tensors, occurrences, table.tensors.values()))
@@ -80,7 +80,7 @@ def _is_small_input(slot: TensorSlot) -> bool:
     """
     tensor = slot.description
     # If the user has named the only rows that the call touches, the other rows are not read.
-    is_small = tensor.cut_to_touched_rows.count <= _MOST_SMALL_INPUT_VALUES
+    is_small = tensor.cut_to_touched_rows.count <= _MAX_VALUES_IN_SMALL_INPUT
     return is_small and tensor.role not in _UNREAD_ROLES and "." not in slot.name
 
 
