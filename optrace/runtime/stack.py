@@ -30,7 +30,8 @@ process_session: Any = None
 # The number of the step that the program is in. A step is one turn of its main loop, such as one of training.
 current_step = 0
 
-# Returns the path of the model's layer that is running, given the caller's Python frame. It is None until a layer runs.
+# Returns the name of the model's layer that is running, such as "layers.0.mlp", given the caller's Python frame. It is
+# None until a layer runs.
 find_module: Callable[[Any], str] | None = None
 
 # The session of the innermost `capture` block. It is unset outside all blocks, and None while capture is paused.
@@ -91,8 +92,8 @@ def _first_running(frame: Any) -> Any:
 def surroundings_outside_blocks(hook_thread: int | None = None) -> CallSurroundings:
     """Return the session and the enclosing frame for a call in a thread or task that has entered no block itself.
 
-    A block can attach a hook, which is code that sees all the ops of a framework. If such a hook saw the call,
-    `hook_thread` is the id of the thread that entered that block.
+    A block can attach a hook, which is code that sees all the ops of a framework, even those on helper threads. If such
+    a hook saw the call, `hook_thread` is the id of the thread that entered that block.
     """
     outer_session = process_session if hook_thread is None else None  # a block's hook records only inside blocks
     try:
@@ -142,8 +143,8 @@ def _session_of_latest_block(thread: int | None) -> Any:
 def call_user_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that the user's program gave to optrace.
 
-    optrace defers signal handlers and forks while its own code runs. When it finds this function on Python's stack, it
-    does not defer them, since the user's function may block for a long time.
+    Signal handlers and forks are deferred while optrace's own code runs. When optrace finds this function on Python's
+    stack, it does not defer them, since the user's function may block for a long time.
     """
     return function(*args, **kwargs)
 
@@ -184,7 +185,7 @@ def paused() -> AbstractContextManager[None]:
 
 
 def turn_off() -> None:
-    """Stop the capture that the environment or `set_mode` started in this process."""
+    """End the process's session, whether `GEN_CASE` or `optrace.set_mode` started it. Blocks keep theirs."""
     set_process_session(None)
 
 

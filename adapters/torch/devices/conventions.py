@@ -77,7 +77,7 @@ def _norm_backward(overload: OpOverload, arguments: dict[str, Any]) -> Any:
 
 @cache
 def _saves_float32_statistics(is_layer_norm: bool, device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether this device's layer norm, or else its batch norm, saves float32 for an input of this dtype."""
+    """Return whether this device's layer norm or batch norm, as chosen, saves float32 for an input of this dtype."""
     values = torch.ones(2, 2, dtype=dtype, device=device)
     if is_layer_norm:
         _, mean, _ = torch.native_layer_norm(values, [2], None, None, eps=1e-5)

@@ -1,8 +1,9 @@
 """Learning how an op responds to its inputs, by running it in float64 on inputs that were changed.
 
 A *nudge* is one such change. The usual kind multiplies each float input element by a random factor near 1, and has an
-opposite that changes every element by the same amount in the other direction. A *nudged* result is the op's result on
-the changed inputs. An element's *slope* is how far it moves, divided by the relative change of the inputs.
+opposite that changes every element by the same amount in the other direction. Other kinds change values inside the op.
+A *nudged* result is the op's result with the change. The *slope* of one of its elements is how far that moves, divided
+by the relative change of the inputs.
 """
 
 import math
@@ -23,7 +24,7 @@ _MAX_SLOPE_DIFFERENCE = 0.01
 
 
 class InputNudge(NamedTuple):
-    """A random change to one run of an op, drawn from `seed`. Negating `step` gives the opposite change.
+    """A change to one run of an op. Its random numbers come from `seed`. Negating `step` gives the opposite change.
 
     These kinds change the float inputs:
 
@@ -90,9 +91,9 @@ def summand_sizes(float64_result: Array, nudged: NudgedResults) -> Array:
 
 
 def distance_to_nearest_nudged_result(values: Array, nudged: NudgedResults) -> Array:
-    """Return how far each value is from the nearest result of a small nudge.
+    """Return how far each of a kernel's values is from the nearest result of a small nudge.
 
-    A value that lies on a rounding boundary is rounded the other way in some of those results.
+    If the op rounds or quantises, a value that lies on a boundary goes the other way in some of those results.
     """
     distances: Array = np.fmin.reduce([np.abs(values - nudged[nudge]) for nudge in SMALL_NUDGES])
     return distances

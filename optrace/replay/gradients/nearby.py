@@ -1,7 +1,8 @@
 """The values of a gradient's elements at points near the recorded inputs, and which elements jump there.
 
 The points come in *lines* of three: a step forward, a step back, and part of a step forward. An element *jumps* if it
-changes abruptly along a line, as the gradient of `relu` does at 0.
+changes abruptly along a line, as the gradient of `relu` does at 0. The *expected* gradient is the trusted one at the
+recorded inputs themselves.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from optrace.model.elements import Array
 from optrace.replay.gradients.jitter import NEAR_POINT_FRACTION
 
-IGNORED_SHARE_OF_JUMP = 1 / 8  # A difference below this fraction of a jump is ignored.
+IGNORED_SHARE_OF_JUMP = 1 / 8  # A change of an element is ignored if it is below this share of its `span`.
 
 
 class NearbyValues:
@@ -46,7 +47,7 @@ class NearbyValues:
         return np.asarray(self.high - self.low)
 
     def find_jumps(self, step: float) -> Array:
-        """Flag the elements that changed abruptly, and by more than a step of this size explains."""
+        """Flag the elements that changed abruptly, and by a larger share of their value than `step`."""
         return np.asarray(
             self._largest_bend > np.maximum(IGNORED_SHARE_OF_JUMP * self.span, step * np.abs(self._expected))
         )

@@ -1,7 +1,8 @@
 """Reading the new lines of a log that another process is writing.
 
 A log does not simply grow at its end. Its writer pads it with spaces, and later writes lines over those spaces. When
-the log may take no more disk space, the writer also *moves* its latest lines back, so that they replace older lines.
+the log may take no more disk space, the writer also *moves* its latest lines towards the start, so that they replace
+older lines.
 """
 
 import os
