@@ -127,6 +127,7 @@ def _review_failure_without_float64(pair: ArrayPair, failure: Comparison, contex
         probed = judge_by_probing_kernel(pair, context.kernel_result, largest_output)
         if probed:
             return replace(probed, metrics=probed.metrics or {"max_abs_error": failure.metrics["max_abs_error"]})
+        could_be_rounding |= probed is not None and probed.could_be_rounding
     return replace(failure, could_be_rounding=could_be_rounding)
 
 

@@ -18,7 +18,7 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.extra_results import ExtraResults
 from optrace.metrics.default.nudges import InputNudge, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED_INPUTS, ProbeOutputs, probe_nudges
-from optrace.metrics.default.scale import sizes_ignoring_masks
+from optrace.metrics.default.scale import sizes_ignoring_masks, typical_sizes_by_row_and_column
 from optrace.metrics.default.simulation.runs import is_far_off
 from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.judge import judge_pair
@@ -29,6 +29,7 @@ from optrace.model.elements import Array
 RunOnChangedInputs: TypeAlias = Callable[[InputNudge], Array | None]
 
 _MAX_PURE_NOISE = 0.5  # as a share of the error that is allowed for the largest value among the call's outputs
+_MAX_ERROR_OVER_SENSITIVITY = 12  # Correct kernels of real models reach 6.4. A skipped row has about 30 or more.
 
 _NOTE_ONLY_NOISE = "one output is only rounding noise beside the call's other outputs, so its values were not compared"
 _NOTE_KERNEL_PROBED = (
@@ -57,7 +58,8 @@ def judge_by_probing_kernel(
 ) -> Comparison | None:
     """Judge again after probing the kernel. Return None if the kernel cannot be probed.
 
-    `largest_output` is the largest expected value among all outputs of the call.
+    `largest_output` is the largest expected value among all outputs of the call. A failure says whether rounding could
+    still be its cause.
     """
     probes = _probe(pair, run_kernel)
     if probes is None:
@@ -65,7 +67,9 @@ def judge_by_probing_kernel(
     if _is_only_noise(pair, probes, largest_output):
         return Comparison(True, note=_NOTE_ONLY_NOISE)
     comparison = judge_pair(pair, None, None, probes)
-    return replace(comparison, note=_NOTE_KERNEL_PROBED)
+    if comparison:
+        return replace(comparison, note=_NOTE_KERNEL_PROBED)
+    return replace(comparison, could_be_rounding=_is_within_sensitivity(pair, probes))
 
 
 def largest_computed_size(values: Array) -> float:
@@ -86,6 +90,25 @@ def _probe(pair: ArrayPair, run: RunOnChangedInputs) -> ProbeOutputs | None:
             return None
         results[nudge] = result
     return ProbeOutputs(results, pair.compute_precision)
+
+
+def _is_within_sensitivity(pair: ArrayPair, probes: ProbeOutputs) -> bool:
+    """Return whether each error is about as small as the one that rounding the op's inputs would cause there.
+
+    That can be large where the op is steep, as a softmax of large scores is, or has thresholds, as a ReLU has. It does
+    not prove the kernel right, since a real fault may be as small.
+    """
+    precision = pair.compute_precision
+    for slices in pair.tile_slices():
+        actual, expected = pair.read(slices, pair.double_precision_type)
+        changes = probes.read(slices, pair.double_precision_type).changes_from_rounded_inputs()
+        # A few probes cross only some of the thresholds, so an element also gets the change of its row and column.
+        changes = np.maximum(changes, typical_sizes_by_row_and_column(changes))
+        changes += precision.eps * np.maximum(np.abs(expected), precision.smallest_normal)
+        with np.errstate(invalid="ignore"):  # Equal infinities have no difference.
+            if (np.abs(actual - expected) > _MAX_ERROR_OVER_SENSITIVITY * changes).any():
+                return False
+    return True
 
 
 def _is_only_noise(pair: ArrayPair, probes: ProbeOutputs, largest_output: float) -> bool:

@@ -180,6 +180,26 @@ def test_a_threshold_on_the_inputs_themselves_excuses_nothing():
         assert not check(case, lambda grad, x: 0.3 * grad * (x.abs() < 1.02), ref=ref)
 
 
+def eager_attention(query, key, value):
+    return torch.softmax(query @ key.mT / 8, -1) @ value
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS)
+def test_a_large_error_of_a_steep_op_names_the_flag_unless_it_is_beyond_rounding(dtype):
+    query, key, value = (seeded(4, 96, 64, seed=seed) for seed in range(3))
+    query[0, :, 0] = key[0, :, 0] = 30  # In one head, an outlier channel adds a large number to every score.
+    inputs = [tensor.to(dtype) for tensor in (query, key, value)]
+    fused = in_dtype(torch.float32, eager_attention)
+    case = record(fused, *inputs)
+    errors = (eager_attention(*inputs) - case.result()).abs()
+    assert errors.max() > 8 * torch.finfo(dtype).eps * case.result().abs().max()
+    assert "pass --ref" in check(case, eager_attention).reason
+    assert check(case, eager_attention, ref=fused)
+    skips_rows = check(case, lambda *args: fused(*args).index_fill(1, torch.arange(80, 96), 0))
+    assert not skips_rows
+    assert "rounding" not in skips_rows.reason
+
+
 def relu_layer_backward(grad, x, weight, bias):
     return gradients(lambda x: torch.relu(x @ weight + bias), grad, x)[0]
 

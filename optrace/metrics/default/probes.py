@@ -70,6 +70,14 @@ class ProbeOutputs:
         largest: Array = np.maximum.reduce(for_each_seed)
         return largest
 
+    def changes_from_rounded_inputs(self) -> Array:
+        """Return about how far each element would move if each input changed by a share of one eps."""
+        eps = self.compute_precision.eps
+        # The number of jumps is proportional to the change of the inputs, and their norm to the square root of that.
+        jumps = self.second_differences() * math.sqrt(eps / self.step)
+        changes: Array = np.hypot(self.slopes() * eps, jumps)
+        return changes
+
     def changes_completely(self) -> bool:
         """Return whether slightly changed inputs give an unrelated result, as for an output that is only noise."""
         unchanged = self.results[UNCHANGED_INPUTS]
