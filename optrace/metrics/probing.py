@@ -18,11 +18,12 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.extra_results import ExtraResults
 from optrace.metrics.default.nudges import InputNudge, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED_INPUTS, ProbeOutputs, probe_nudges
-from optrace.metrics.default.scale import sizes_ignoring_masks, typical_sizes_by_row_and_column
+from optrace.metrics.default.scale import MASK_MAGNITUDE, sizes_ignoring_masks, typical_sizes_by_row_and_column
 from optrace.metrics.default.simulation.runs import is_far_off
 from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.judge import judge_pair
 from optrace.metrics.tiles import ArrayPair
+from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
 # Such a function returns one output of an op on changed inputs, or None if the op gives no result for them.
@@ -77,8 +78,14 @@ def largest_computed_size(values: Array) -> float:
     pair = ArrayPair(values, values)
     with np.errstate(all="ignore"):
         parts = (np.asarray(pair.expected[slices], pair.narrowest_exact_type) for slices in pair.tile_slices())
-        finite_parts = (np.where(np.isfinite(part), part, 0) for part in parts)
-        return max((float(sizes_ignoring_masks(part, pair.dtype).max()) for part in finite_parts), default=0.0)
+        return max((_largest_size_in_tile(part, pair.dtype) for part in parts), default=0.0)
+
+
+def _largest_size_in_tile(values: Array, dtype: DType) -> float:
+    largest = float(np.abs(values).max())
+    if largest < MASK_MAGNITUDE:  # Most tiles have nothing to leave out, and this test is several times quicker.
+        return largest
+    return float(sizes_ignoring_masks(np.where(np.isfinite(values), values, 0), dtype).max())
 
 
 def _probe(pair: ArrayPair, run: RunOnChangedInputs) -> ProbeOutputs | None:
