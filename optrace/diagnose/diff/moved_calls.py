@@ -10,6 +10,8 @@ A *key* is a value by which a call is recognised in the other run. `MatchKeys` h
 
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
 from optrace.diagnose.compact_calls import RecordedCall
 from optrace.diagnose.diff.match_keys import MatchKeys
 
@@ -18,25 +20,51 @@ _FARTHEST_MOVE = 8  # how many calls before and after a call count as its neighb
 
 def correct_moved_calls(a: list[RecordedCall], b: list[RecordedCall], keys: MatchKeys) -> None:
     """Exchange the partners of two nearby calls, wherever one call's partner fits the other call better."""
+    movable_in_a, movable_in_b = _find_movable_calls(a, keys), _find_movable_calls(b, keys)
     # `value_trends` says how a few of a call's values rise and fall, which rounding seldom changes.
     for key in (keys.value_trends, keys.op_and_shapes):
-        _find_better_partners(a, keys, key)
-        _find_better_partners(b, keys, key)
+        _find_better_partners(a, movable_in_a, keys, key)
+        _find_better_partners(b, movable_in_b, keys, key)
 
 
-def _find_better_partners(calls: list[RecordedCall], keys: MatchKeys, key: Callable[[RecordedCall], Hashable]) -> None:
+def _find_movable_calls(calls: list[RecordedCall], keys: MatchKeys) -> list[int]:
+    """Return the indices of the calls that lie near two different calls of one op in one module.
+
+    Only those can have changed places. Finding them reads no case, whereas most keys do.
+    """
+    is_movable = np.zeros(len(calls), bool)
+    latest_index: dict[tuple[str, str], int] = {}
+    for index, call in enumerate(calls):
+        op_and_module = call.context.op, call.context.module
+        earlier = latest_index.get(op_and_module)
+        latest_index[op_and_module] = index
+        if earlier is not None and index - earlier <= _FARTHEST_MOVE and not _are_equal(call, calls[earlier], keys):
+            is_movable[max(index - _FARTHEST_MOVE, 0) : earlier + _FARTHEST_MOVE + 1] = True
+    indices: list[int] = np.flatnonzero(is_movable).tolist()
+    return indices
+
+
+def _are_equal(first: RecordedCall, second: RecordedCall, keys: MatchKeys) -> bool:
+    """Return whether two calls are known to have the same inputs and outputs."""
+    digest = keys.content_digest(first)
+    return digest is not None and digest == keys.content_digest(second)
+
+
+def _find_better_partners(
+    calls: list[RecordedCall], movable: list[int], keys: MatchKeys, key: Callable[[RecordedCall], Hashable]
+) -> None:
     """For each call whose `key` differs from its partner's, hand that partner to a neighbour that has the same key.
 
-    `calls` are those of one run. A neighbour that already fits its own partner is left alone.
+    `calls` are those of one run, and `movable` has the indices of those to check. A neighbour that already fits its own
+    partner is left alone.
     """
 
     def fits_partner(call: RecordedCall) -> bool:
-        if call.partner is None:
-            return False
-        digest = keys.content_digest(call)  # a hash of the inputs and outputs, which is quicker to get than `key`
-        return (digest is not None and digest == keys.content_digest(call.partner)) or key(call) == key(call.partner)
+        partner = call.partner
+        return partner is not None and (_are_equal(call, partner, keys) or key(call) == key(partner))
 
-    for index, call in enumerate(calls):
+    for index in movable:
+        call = calls[index]
         partner = call.partner
         if partner is None or fits_partner(call) or key(partner) is None:
             continue

@@ -20,7 +20,7 @@ from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _SHORTEST_ROW = 16  # Shorter rows vary too much in size by chance.
-_PIECE_ELEMENTS = 1 << 20  # Arrays are widened to float64 in pieces of about this size.
+_PIECE_ELEMENTS = 1 << 15  # Arrays are widened to float64 in pieces of about this size, which fit in the cache.
 _NARROW_DTYPE_SAMPLES = 256  # how many values are tested for being exact in a 16-bit dtype
 _SIMILAR_EXTREMES = 0.05  # Rounding to bfloat16 moves a minimum, a maximum or a norm by less than this share.
 _TRANSPOSED_ERROR = 0.1  # A transposed tensor seems to have at least this error.
