@@ -135,7 +135,7 @@ def _next_command(folders: list[str]) -> str | None:
         run_summary.noted("called op")
         or has_choices()  # of `--steps`, `--modules` or `--ranks`
         or run_summary.unseen_calls
-        or _unused_hooks()
+        or identity.read_list(identity.HOOKS_VARIABLE)  # The user has given `--hook` already.
         or _unused_patches()
     ):
         return "decorate a function with @optrace.op, or use optrace run --hook torch"

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
 from recording_support import run_program
-from support import python
+from support import cli, python, write
 
 
 def test_the_summary_names_misses_and_the_next_command():
@@ -18,3 +20,12 @@ def test_a_run_without_calls_is_not_mistaken_for_an_older_one():
     run_program(GEN_CASE=1)
     assert "recorded no calls" in python("-c", "import optrace", GEN_CASE=1).stderr
     assert len(list(Path("gen_case").glob("calls-*"))) == 2
+
+
+def test_a_hook_is_suggested_only_to_a_run_that_has_none():
+    pytest.importorskip("torch")
+    program = write("program.py", "import torch, no_such_module")
+    assert "use optrace run --hook torch" in cli("run", program, status=1).stderr
+    summary = cli("run", "--hook", "torch", program, status=1).stderr
+    assert "recorded no calls" in summary
+    assert "next:" not in summary
