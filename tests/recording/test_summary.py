@@ -24,7 +24,7 @@ def test_a_run_without_calls_is_not_mistaken_for_an_older_one():
 
 def test_a_hook_is_suggested_only_to_a_run_that_has_none():
     pytest.importorskip("torch")
-    program = write("program.py", "import torch, no_such_module")
+    program = write("program.py", "import sys, torch; sys.exit(1)")
     assert "use optrace run --hook torch" in cli("run", program, status=1).stderr
     summary = cli("run", "--hook", "torch", program, status=1).stderr
     assert "recorded no calls" in summary
