@@ -10,5 +10,8 @@ A false alarm is one correct kernel that fails one case. A fault is one faulty k
 some output of some case, its L2 error is at least twice that of the noisiest correct kernel or the recorded result.
 The errors are measured against the op in float64. A fault that counts escapes if no case fails it.
 
+A label covers all dtypes. So a kernel that sums in its tensors' dtype can count as a fault in float32, where it only
+sums in a noisier order.
+
 Use the development half to improve a judge. Read only the totals of the held-out half, so that it stays a fair test.
 """
