@@ -8,27 +8,23 @@ A `pair` has the actual and the expected array. `pair.compute_precision` is the 
 in which the op may be computed.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.extra_results import ExtraResults
-from optrace.metrics.default.nudges import InputNudge, is_sum_of_products
 from optrace.metrics.default.probes import UNCHANGED_INPUTS, ProbeOutputs, probe_nudges
 from optrace.metrics.default.scale import MASK_MAGNITUDE, sizes_ignoring_masks, typical_sizes_by_row_and_column
 from optrace.metrics.default.simulation.runs import is_far_off
 from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.judge import judge_pair
+from optrace.metrics.output_context import RunOnChangedInputs
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
-# Such a function returns one output of an op on changed inputs, or None if the op gives no result for them.
-RunOnChangedInputs: TypeAlias = Callable[[InputNudge], Array | None]
-
+_MAX_PROBED_ELEMENTS = 2**23  # Eight results of this size in float64 take 500 MB.
 _MAX_PURE_NOISE = 0.5  # as a share of the error that is allowed for the largest value among the call's outputs
 _MAX_ERROR_OVER_SENSITIVITY = 12  # Correct kernels of real models reach 6.4. A skipped row has about 30 or more.
 
@@ -39,6 +35,11 @@ _NOTE_KERNEL_PROBED = (
 )
 
 
+def can_be_probed(dtype: DType, element_count: int) -> bool:
+    """Return whether an output is a float of at least 16 bits, and small enough to compute several more times."""
+    return dtype.is_float_or_complex and dtype.size >= 2 and element_count <= _MAX_PROBED_ELEMENTS
+
+
 def judge_by_probing_reference(
     pair: ArrayPair, extra_results: ExtraResults, run_in_float64: RunOnChangedInputs
 ) -> Comparison | None:
@@ -47,7 +48,7 @@ def judge_by_probing_reference(
     `extra_results` has the reference's float64 results so far: on unchanged inputs, and on slightly changed ones.
     """
     # An op that only sums products, as a matmul does, has no intermediate values that probes could reveal.
-    if is_sum_of_products(extra_results.nudged) or is_far_off(pair.actual, extra_results.float64_result):
+    if extra_results.only_sums_products or is_far_off(pair.actual, extra_results.float64_result):
         return None
     known_result = extra_results.float64_result
     probes = _probe(pair, lambda nudge: known_result if nudge == UNCHANGED_INPUTS else run_in_float64(nudge))

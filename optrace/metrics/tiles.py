@@ -50,6 +50,19 @@ def _slices_by_axis(shape: tuple[int, ...]) -> list[list[slice]]:
     return slices_by_axis
 
 
+def last_lines(slices: TileSlices, shape: tuple[int, ...]) -> Iterator[tuple[slice | int, ...]]:
+    """Yield an index into a tile for each of the array's ends that lies in it.
+
+    The ends are the array's last row, and its last position along each axis that is longer than 1.
+    """
+    reaches_end = [part.stop == length for part, length in zip(slices, shape, strict=True)]
+    for axis, length in enumerate(shape):
+        if reaches_end[axis] and length > 1:
+            yield (*[slice(None)] * axis, -1)
+    if len(shape) > 2 and all(reaches_end[:-1]):
+        yield (-1,) * (len(shape) - 1)
+
+
 class Tile(NamedTuple):
     """The values of two arrays in one tile. Where either array has a NaN or an Inf, both are zero here."""
 

@@ -11,13 +11,14 @@ from importlib.resources import files
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.escalation import OutputContext, judge_with_escalation
+from optrace.metrics.escalation import judge_with_escalation
+from optrace.metrics.output_context import OutputContext
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
-from optrace.replay.gradients import bfloat16
+from optrace.replay.calling import bfloat16
 
 BYTE_TABLES_FILE = "bytes.json"  # In a script's archive, it lies beside this module.
 
@@ -40,10 +41,12 @@ def judge_arrays_of_bits(
 ) -> Comparison:
     """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
     # The context has functions that give more arrays to judge by: the reference's result in float64, perhaps after a
-    # slight change of the inputs (a `nudge`), and the recorded result. Those arrays must be converted too.
+    # slight change of the inputs (a `nudge`), the recorded result, and the kernel's result on changed inputs. Those
+    # arrays must be converted too.
     numeric_context = context._replace(
         run_in_float64=lambda nudge: _as_numbers_or_none(context.run_in_float64(nudge)),
         recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),
+        kernel_result=lambda nudge: _as_numbers_or_none(context.kernel_result(nudge)),
     )
     if actual.dtype.names or expected.dtype.names:
         actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)

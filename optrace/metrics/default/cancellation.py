@@ -23,7 +23,7 @@ from optrace.metrics.default.probes import UNCHANGED_INPUTS, ProbeOutputs
 from optrace.metrics.default.scale import UPPER_QUARTILE, quantile_of_nonzero, typical_sizes_by_row_and_column
 from optrace.metrics.default.tolerance import is_float32_or_wider, rounding_limits
 from optrace.metrics.default.widening import limits_justified_by_several_errors
-from optrace.metrics.tiles import ArrayPair, Tile
+from optrace.metrics.tiles import ArrayPair, Tile, last_lines
 from optrace.model.elements import Array
 
 # The unit of these limits is the error that a value as large as the element's summands would be allowed. An "error" is
@@ -41,6 +41,7 @@ _MAX_DISTANCE_IN_TILE = 1.5
 
 _CHANCE_DEVIATIONS = 3  # The mean error of a few elements may exceed its limit by this many standard deviations.
 _MIN_SENSITIVITY = 2  # A value whose relative change is this many times that of the inputs may come from cancellation.
+_MAX_RELATIVE_NOISE = 1 / 8  # A value whose second difference is a larger share of it may be nothing but noise.
 _MIN_NOISY_SHARE = 1 / 16  # If intermediate values were rounded, at least this share of the elements differ.
 _MAX_WIDESPREAD_JUMP = 4  # as a multiple of the jumps that the probes cause in the element's row and column
 _MAX_ISOLATED_JUMP = 2  # as a multiple of the jump that the probes cause at the element itself
@@ -66,6 +67,7 @@ class CancellationAndJumps:
         self, pair: ArrayPair, tile: Tile, sizes: Array, probes: ProbeOutputs, extra_results: ExtraResults | None
     ) -> None:
         self._tile = tile
+        self._array_shape = pair.actual.shape
         self._sizes = sizes
         self._probes = probes
         self._extra_results = extra_results
@@ -122,6 +124,24 @@ class CancellationAndJumps:
         """The error from jumps, cancellation and underflow, given as the size of summands that would err as much."""
         for_jumps = 2 * self._nearby_jump_sizes / self._typical_rtol if self.has_jumps else np.zeros(())
         return np.maximum(for_jumps, self._cancelled_sizes) + self._underflow_size
+
+    def max_cancelled_sizes(self) -> Array:
+        """Return how large the values may have been that cancelled to give each element.
+
+        An element that stays tiny in all probes is tiny because its inputs are. But the probes show nothing about an
+        element that is zero in theory, so it has no limit here. If a kernel always gives zeros, they are taken to be of
+        that kind, except at the array's end: there they are what a loop leaves that stops too early.
+        """
+        unchanged_sizes = np.abs(self._probes.results[UNCHANGED_INPUTS])
+        noise = _own_or_typical_size(self._second_differences)
+        is_computed = (unchanged_sizes > 0) & (noise < _MAX_RELATIVE_NOISE * _own_or_typical_size(unchanged_sizes))
+        sizes = np.where(is_computed, _MAX_WIDESPREAD_ERROR * self._find_cancelled_sizes(), np.inf)
+        if self._extra_results is None:
+            is_always_zero = np.logical_and.reduce([result == 0 for result in self._probes.results.values()])
+            for index in last_lines(self._tile.slices, self._array_shape):
+                if is_always_zero[index].all():
+                    sizes[index] = 0.0
+        return sizes
 
     def _find_cancelled_sizes(self) -> Array:
         """Return how large each element is when nothing cancels or saturates, up to the tile's largest value."""

@@ -5,11 +5,12 @@ implementation's or, without a reference, the recorded one.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from optrace.metrics.default.nudges import NudgedResults
+from optrace.metrics.default.nudges import NudgedResults, is_sum_of_products
 from optrace.metrics.default.simulation.runs import Simulation
 from optrace.metrics.tiles import TileSlices
 from optrace.model.elements import Array
@@ -23,6 +24,11 @@ class ExtraResults:
     recorded: Array | None = None  # the recorded result, if that is not the expected one
     nudged: NudgedResults = field(default_factory=dict)  # the float64 result for each nudge (a change of the inputs)
     simulation: Simulation | None = None  # float64 results with random rounding errors in intermediate values
+
+    @cached_property
+    def only_sums_products(self) -> bool:
+        """Whether the nudged results show that the op only adds up products, as a matmul does."""
+        return is_sum_of_products(self.float64_result, self.nudged)
 
     def read(self, slices: TileSlices, as_type: type[np.inexact]) -> Self:
         """Return the part of each result that `slices` selects, converted to `as_type`."""

@@ -21,7 +21,7 @@ import numpy as np
 
 from optrace.metrics.default.bias import least_squares_factor
 from optrace.metrics.default.extra_results import ExtraResults
-from optrace.metrics.default.nudges import distance_to_nearest_nudged_result, is_sum_of_products, summand_sizes
+from optrace.metrics.default.nudges import distance_to_nearest_nudged_result, summand_sizes
 from optrace.metrics.default.scale import (
     MIN_ELEMENTS_FOR_STATISTICS,
     UPPER_QUARTILE,
@@ -86,6 +86,7 @@ class TileNoise:
         self._tile = tile
         self._extra_results = extra_results
         self._allowed_errors = allowed_errors
+        self.only_sums_products = extra_results.only_sums_products
         # Attention masks, NaN and Inf say nothing about noise. The tile has zeros in place of the last two.
         is_nonzero_and_unmasked = (sizes > 0) | (tile.expected == 0) & (tile.actual != 0)
         is_measured = np.isfinite(extra_results.float64_result) & is_nonzero_and_unmasked
@@ -124,7 +125,7 @@ class TileNoise:
     @cached_property
     def does_more_than_sum_products(self) -> bool:
         """Whether the op is known to do more than add up products. Its intermediate values may then cancel."""
-        return bool(self._extra_results.nudged) and not is_sum_of_products(self._extra_results.nudged)
+        return bool(self._extra_results.nudged) and not self.only_sums_products
 
     @cached_property
     def _noise_before_last_rounding(self) -> Array:

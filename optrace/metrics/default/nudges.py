@@ -19,8 +19,12 @@ _SEEDS = (0, 1)
 _SMALL_STEP = 2.0**-17  # This is 64 eps of float32, so it changes the result even if the op uses float32 inside.
 _LARGE_STEP = 2.0**-2
 _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax or a tanh.
-# Slopes that differ by less than this share count as equal, since float32 inside the op makes them inexact.
-_MAX_SLOPE_DIFFERENCE = 0.01
+# As a share of the change that large nudges make, this is the error that float32 inside an op leaves in a prediction.
+_MAX_ERROR_OF_PREDICTION = 1e-5
+
+NudgeKind: TypeAlias = Literal[
+    "scale", "rounded scale", "signs", "shrink", "common factor", "rounding", "thresholds", "variances"
+]
 
 
 class InputNudge(NamedTuple):
@@ -29,6 +33,7 @@ class InputNudge(NamedTuple):
     These kinds change the float inputs:
 
     - "scale" multiplies each element by `1 + step * z`, where `z` is random with variance 1.
+    - "rounded scale" does the same, and the input is then rounded to its own dtype, even for a run in float64.
     - "signs" gives each element a random sign.
     - "shrink" gives each element a random sign, and also scales an input down if its values are large.
     - "common factor" multiplies every element by `1 + step`.
@@ -37,16 +42,17 @@ class InputNudge(NamedTuple):
 
     - "rounding" asks for the rounding errors that intermediate values have in the dtype whose eps is `step`.
     - "thresholds" asks for large errors in only those values that the op compares or rounds.
+    - "variances" asks for the fault of dividing each variance of n values by n - 1.
     """
 
     seed: int
     step: float
-    kind: Literal["scale", "signs", "shrink", "common factor", "rounding", "thresholds"] = "scale"
+    kind: NudgeKind = "scale"
 
     @property
     def is_simulated(self) -> bool:
         """Whether the change is to the function's intermediate values, and not to its inputs."""
-        return self.kind in ("rounding", "thresholds")
+        return self.kind in ("rounding", "thresholds", "variances")
 
     def apply(self, name: str, values: Array) -> Array:
         """Return the changed values of the input called `name`. Each name gets its own random numbers."""
@@ -56,7 +62,7 @@ class InputNudge(NamedTuple):
             return np.asarray(values * (1 + self.step))
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         draws = generator.uniform(-(3**0.5), 3**0.5, values.shape)
-        if self.kind == "scale":
+        if self.kind in ("scale", "rounded scale"):
             return np.asarray(values * (1 + self.step * draws))
         if not ((values.real < 0).any() and (values.real > 0).any()):
             return values  # An input with only one sign, such as a variance or a mask, may be invalid with the other.
@@ -68,7 +74,7 @@ class InputNudge(NamedTuple):
 
 
 SMALL_NUDGES = tuple(InputNudge(seed, step) for seed in _SEEDS for step in (_SMALL_STEP, -_SMALL_STEP))
-LARGE_NUDGES = (InputNudge(_SEEDS[0], _LARGE_STEP), InputNudge(_SEEDS[0], -_LARGE_STEP))
+LARGE_NUDGES = tuple(InputNudge(_SEEDS[0], step) for step in (_LARGE_STEP, -_LARGE_STEP, _LARGE_STEP / 2))
 
 NudgedResults: TypeAlias = Mapping[InputNudge, Array]
 
@@ -99,21 +105,15 @@ def distance_to_nearest_nudged_result(values: Array, nudged: NudgedResults) -> A
     return distances
 
 
-def is_sum_of_products(nudged: NudgedResults) -> bool:
+def is_sum_of_products(float64_result: Array, nudged: NudgedResults) -> bool:
     """Return whether the op only adds up inputs and products of two inputs, as a matmul or a convolution does.
 
-    Only such an op has the same slope between two large opposite nudges as between two small ones. Its result is a
-    quadratic function of the step, and the squared term cancels between opposite steps.
+    Only such an op's result is a quadratic function of the step. So its results for no step and for two opposite steps
+    predict its result for half a step.
     """
     if not all(nudge in nudged for nudge in LARGE_NUDGES):
         return False
+    up, down, half_up = (nudged[nudge] for nudge in LARGE_NUDGES)
     with np.errstate(all="ignore"):
-        small_step_slope, large_step_slope = (_slope(nudged, step) for step in (_SMALL_STEP, _LARGE_STEP))
-        difference = np.abs(large_step_slope - small_step_slope).sum()
-        return bool(difference < _MAX_SLOPE_DIFFERENCE * np.abs(small_step_slope).sum())
-
-
-def _slope(nudged: NudgedResults, step: float) -> Array:
-    """Return the change of the result between a nudge by `step` and its opposite, divided by the change of `step`."""
-    slope: Array = (nudged[InputNudge(_SEEDS[0], step)] - nudged[InputNudge(_SEEDS[0], -step)]) / (2 * step)
-    return slope
+        predicted = (6 * float64_result + 3 * up - down) / 8
+        return bool(np.abs(half_up - predicted).sum() < _MAX_ERROR_OF_PREDICTION * np.abs(up - down).sum())

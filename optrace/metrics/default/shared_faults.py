@@ -40,11 +40,15 @@ def find_shared_fault(
     """
     is_computed = sizes > 0  # Zeros and the huge values of attention masks are filled in, so they show no rounding.
     if bias := _find_bias(pair, tile, is_computed / error_scales, noise):
-        amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
-        return SharedFault(f"values are {amount} on average, which rounding cannot explain", {"bias": bias})
+        return SharedFault(describe_bias(bias), {"bias": bias})
     # If the op may compute or sum in a lower precision, a correct result can look as if it was rounded wrongly.
     is_plain_precision = pair.compute_precision == pair.dtype and not pair.may_sum_in_16_bits
     return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
+
+
+def describe_bias(bias: float) -> str:
+    amount = f"{100 * abs(bias):.2g}% too {'large' if bias > 0 else 'small'}"
+    return f"values are {amount} on average, which rounding cannot explain"
 
 
 def find_excess_noise(noise: TileNoise, has_jumps: bool) -> SharedFault | None:

@@ -46,6 +46,8 @@ class TileScore(NamedTuple):
     shared_fault: SharedFault | None = None
     # This is the kernel's error divided by the error of a result known to be correct, or 0 without a float64 result.
     ratio_to_trusted_error: float = 0.0
+    # This many tiny elements pass only on the guess that they are what is left of large values that cancelled.
+    guessed_count: int = 0
 
 
 def score_tile(
@@ -150,13 +152,9 @@ def _score_floats(
     # The noise is the usual error of a correct kernel, measured against the float64 result.
     noise = TileNoise(pair, tile, extra_results, sizes, allowed_errors, min_summand_sizes) if extra_results else None
     ratios = tile.distance / allowed_errors
+    guessed_count = 0
     if ratios.max() > 1:
-        allowed_for_cancellation = cancellation.explainable_errors(allowed_errors) if cancellation else 0.0
-        allowed_errors = np.maximum(widen_for_noise(pair, tile, sizes, allowed_errors, noise), allowed_for_cancellation)
-        ratios = tile.distance / allowed_errors
-        if noise:
-            # An element also passes if it is near enough to the float64 result.
-            ratios = np.fmin(ratios, noise.isolated_error_ratios())
+        allowed_errors, ratios, guessed_count = _raise_limits(pair, tile, sizes, allowed_errors, noise, cancellation)
     if tile.distance.max() >= 1 and gives_only_whole_numbers(tile.actual, tile.expected, pair.dtype):
         is_wrong = _flag_wrong_whole_numbers(pair, tile, extra_results)
         ratios = np.where(is_wrong, np.maximum(ratios, 2 * tile.distance), ratios)
@@ -165,7 +163,38 @@ def _score_floats(
     fault = find_shared_fault(pair, tile, sizes, np.maximum(allowed_errors, tile.distance), noise)
     if noise and not fault:
         fault = find_excess_noise(noise, has_jumps=cancellation is not None and cancellation.has_jumps)
-    return TileScore(float(tile.distance.max()), ratios, fault, noise.ratio_to_trusted_error() if noise else 0.0)
+    ratio_to_trusted_error = noise.ratio_to_trusted_error() if noise else 0.0
+    return TileScore(float(tile.distance.max()), ratios, fault, ratio_to_trusted_error, guessed_count)
+
+
+def _raise_limits(
+    pair: ArrayPair,
+    tile: Tile,
+    sizes: Array,
+    allowed_errors: Array,
+    noise: TileNoise | None,
+    cancellation: CancellationAndJumps | None,
+) -> tuple[Array, Array, int]:
+    """Return the allowed errors raised for noise and cancellation, the new error ratios, and the `guessed_count`."""
+    allowed_by_probes = cancellation.explainable_errors(allowed_errors) if cancellation else 0.0
+    # An element also passes if it is near enough to the float64 result.
+    ratios_from_float64 = noise.isolated_error_ratios() if noise else math.inf
+
+    def limits_and_ratios(max_cancelled_sizes: Array | float) -> tuple[Array, Array]:
+        limits = widen_for_noise(pair, tile, sizes, allowed_errors, noise, max_cancelled_sizes)
+        limits = np.maximum(limits, allowed_by_probes)
+        return limits, np.fmin(tile.distance / limits, ratios_from_float64)
+
+    if cancellation:
+        return *limits_and_ratios(cancellation.max_cancelled_sizes()), 0
+    if noise and noise.only_sums_products:  # The noise of the summands covers all that can cancel in such an op.
+        return *limits_and_ratios(0.0), 0
+    # Nothing shows yet whether values cancel in this op, so the tiny ones get the benefit of the doubt.
+    limits, ratios = limits_and_ratios(math.inf)
+    if ratios.max() > 1:
+        return limits, ratios, 0
+    _, ratios_if_nothing_cancels = limits_and_ratios(0.0)
+    return limits, ratios, int(np.count_nonzero(ratios_if_nothing_cancels > 1))
 
 
 def _flag_wrong_whole_numbers(pair: ArrayPair, tile: Tile, extra_results: ExtraResults | None) -> Array:

@@ -13,6 +13,7 @@ from optrace.metrics.default.noise import TileNoise
 from optrace.metrics.default.scale import UPPER_QUARTILE, quantile_of_nonzero
 from optrace.metrics.default.tolerance import ERROR_FACTOR_OF_16_BIT_SUMS, rounding_limits
 from optrace.metrics.tiles import ArrayPair, Tile
+from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
 _MAX_ERROR_OVER_QUARTILE = 16  # After many roundings, the largest error is this many times the errors' upper quartile.
@@ -26,15 +27,25 @@ _QUANTILE_OF_LARGE_VALUES = 0.95  # The values at this quantile are large, and y
 _MAX_QUARTILE_RATIO = 1000
 _TINY_VALUE_FACTOR = 3  # A value is tiny if large values may have more than this many times its allowed error.
 _CANCELLATION_FACTOR = 1.5  # Summands that cancel may be this many times as large as the large values.
+# Cancellation in float32 leaves errors of up to this share of the large values. They need no evidence.
+_NEGLIGIBLE_ERROR = 16 * DTYPES["float32"].eps
 # A matmul only adds up products. An op that does more also rounds intermediate values, so this raises its limits.
 _FACTOR_FOR_INTERMEDIATE_VALUES = 1.7
 
 
-def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: Array, noise: TileNoise | None) -> Array:
+def widen_for_noise(
+    pair: ArrayPair,
+    tile: Tile,
+    sizes: Array,
+    allowed_errors: Array,
+    noise: TileNoise | None,
+    max_cancelled_sizes: Array | float,
+) -> Array:
     """Return `allowed_errors`, raised for the noise that the tile's errors show.
 
     `tile.distance` has each element's error. `sizes` has the absolute expected values, with zero for attention masks.
     `noise` estimates a correct kernel's errors from the op's result in float64, and is None without that result.
+    `max_cancelled_sizes` says how large the values may have been that cancelled to give each element.
     """
     if pair.may_sum_in_16_bits:
         allowed_errors = allowed_errors * ERROR_FACTOR_OF_16_BIT_SUMS
@@ -44,7 +55,9 @@ def widen_for_noise(pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: A
     is_large = sizes >= max(quantile_of_nonzero(sizes, UPPER_QUARTILE), pair.dtype.smallest_normal)
     if _are_small_on_average(error_ratios[is_large]):
         does_more_than_sum_products = noise is not None and noise.does_more_than_sum_products
-        for_cancellation = _limits_for_cancellation(pair, tile, sizes, allowed_errors, does_more_than_sum_products)
+        for_cancellation = _limits_for_cancellation(
+            pair, tile, sizes, allowed_errors, does_more_than_sum_products, max_cancelled_sizes
+        )
         limits = np.maximum(limits, for_cancellation)
     for_noise = allowed_errors * _factor_for_widespread_noise(error_ratios[sizes > 0])
     widened: Array = np.maximum(for_noise, limits_justified_by_several_errors(tile, error_ratios, limits))
@@ -68,7 +81,12 @@ def _factor_for_widespread_noise(error_ratios: Array) -> float:
 
 
 def _limits_for_cancellation(
-    pair: ArrayPair, tile: Tile, sizes: Array, allowed_errors: Array, does_more_than_sum_products: bool
+    pair: ArrayPair,
+    tile: Tile,
+    sizes: Array,
+    allowed_errors: Array,
+    does_more_than_sum_products: bool,
+    max_cancelled_sizes: Array | float,
 ) -> Array:
     """Return limits that let tiny values have the error of the tile's large values.
 
@@ -82,8 +100,10 @@ def _limits_for_cancellation(
         return np.zeros(())
     large_size = quantile_of_nonzero(sizes, _QUANTILE_OF_LARGE_VALUES)
     # `typical_rtol` is the error that rounding may make in a sum, as a share of the size of its summands.
-    large_error = _CANCELLATION_FACTOR * rounding_limits(pair.compute_precision).typical_rtol * large_size
-    limits: Array = large_error * (_TINY_VALUE_FACTOR * allowed_errors < large_error)
+    error_per_size = _CANCELLATION_FACTOR * rounding_limits(pair.compute_precision).typical_rtol
+    is_tiny = _TINY_VALUE_FACTOR * allowed_errors < error_per_size * large_size
+    errors = np.maximum(error_per_size * max_cancelled_sizes, _NEGLIGIBLE_ERROR * large_size)
+    limits: Array = np.minimum(errors, error_per_size * large_size) * is_tiny
     if does_more_than_sum_products:
         return _FACTOR_FOR_INTERMEDIATE_VALUES * np.maximum(limits, allowed_errors)
     return limits

@@ -16,9 +16,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from optrace.metrics.default.nudges import InputNudge
+from optrace.metrics.rounding import round_to
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array, apply_conj_and_neg_flags
 from optrace.model.record import JsonNode, Record, Tensor
+from optrace.replay.calling import bfloat16
 from optrace.replay.calling.placement import with_plain_layout
 from optrace.runtime import adapters
 from optrace.runtime.build import fill_block
@@ -35,6 +37,8 @@ def can_widen(record: Record) -> bool:
 
 def widen(case: Case, nudge: InputNudge | None = None) -> Case:
     """Return the case in double precision. Its inputs have the same values, unless a nudge changes them slightly."""
+    if nudge and nudge.kind == "rounded scale":
+        case, nudge = with_nudged_inputs(case, nudge), None
     widened = map_tensors(case.record, _widen_tensor)
     record = replace(
         widened,
@@ -80,13 +84,16 @@ class _NudgedValues:
     def read(self, case_path: Path, name: str, tensor: Tensor) -> Array:
         values = self.original_case.read_input(name)
         dtype = DTYPES[tensor.dtype]
+        numbers = bfloat16.as_numbers(values)
         # Floats of 8 bits or fewer are left alone. So are dtypes that NumPy can hold only as a structure with named
         # fields.
-        if not dtype.is_float_or_complex or dtype.size < 2 or values.dtype.names:
+        if not dtype.is_float_or_complex or dtype.size < 2 or numbers.dtype.names:
             return values
         with np.errstate(all="ignore"):
-            nudged = self.nudge.apply(name, values.astype(numpy_dtype(_wide_dtype(tensor.dtype)))).astype(values.dtype)
-        return np.where(np.isfinite(nudged), nudged, values)  # The lowest number in a mask must not overflow.
+            wide = numbers.astype(numpy_dtype(_wide_dtype(tensor.dtype)))
+            nudged = round_to(self.nudge.apply(name, wide), dtype)
+        nudged = np.where(np.isfinite(nudged), nudged, wide)  # The lowest number in a mask must not overflow.
+        return bfloat16.truncate_to_bfloat16(nudged) if dtype.name == "bfloat16" else nudged.astype(values.dtype)
 
 
 @dataclass(frozen=True)

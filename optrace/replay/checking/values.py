@@ -15,8 +15,9 @@ from typing import TypeAlias
 
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.error_map import error_map
-from optrace.metrics.escalation import OutputContext, judge_with_escalation
+from optrace.metrics.escalation import judge_with_escalation
 from optrace.metrics.explicit import worse_value
+from optrace.metrics.output_context import OutputContext
 from optrace.metrics.probing import largest_computed_size
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria

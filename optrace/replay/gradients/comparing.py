@@ -9,7 +9,7 @@ values are compared; their `compute_dtype` is a lower precision that the kernel 
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -19,11 +19,11 @@ from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, InputNudg
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
+from optrace.replay.calling.bfloat16 import as_numbers
 from optrace.replay.checking.judging import judge_call
 from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.values import JudgingRules
 from optrace.replay.checking.verdict import Verdict
-from optrace.replay.gradients.bfloat16 import as_numbers
 from optrace.replay.gradients.jitter import TINY_STEP, Jitter
 from optrace.replay.gradients.kinks import ElementsAtKinks, KinkSearch
 from optrace.replay.gradients.observing import ObservedGradients
@@ -51,14 +51,23 @@ class GradientComparison:
     # These run the reference again, and return None if it gives nothing. They are called only if needed.
     observe_reference_in_double: Callable[[SmallChange], ObservedGradients | None]
     observe_in_own_precision: Callable[[], ObservedGradients | None]  # only if `expected` is in float64
+    # These are the inputs for whose gradient the judge has asked for a probe, and has not got it.
+    _names_refused_probes: set[str] = field(default_factory=set, init=False)
 
     def verdict(self) -> Verdict:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
-        verdicts = {name: self._judge_input(name) for name in self.request.inputs}
+        verdicts = {name: self._first_verdict(name) for name in self.request.inputs}
         # Criteria are the user's thresholds for errors. With "exact", no difference is excused.
         if "exact" not in self.rules.criteria_for(ObservedValue()):
             verdicts |= {name: self._review_failure(name) for name in _names_of_failures(verdicts)}
         return _combine(verdicts)
+
+    def _first_verdict(self, name: str) -> Verdict:
+        """Return a verdict in which probes can show a fault, but excuse none."""
+        verdict = self._judge_input(name)
+        if verdict.passed and name in self._names_refused_probes:
+            return self._judge_input(name, with_probes=True)
+        return verdict
 
     def _review_failure(self, name: str) -> Verdict:
         """Return a second verdict on a gradient that has failed. It takes many more runs of the reference."""
@@ -90,8 +99,10 @@ class GradientComparison:
 
         def precise(nudge: InputNudge | None) -> ObservedCall | None:
             # Any nudge that is in neither `SMALL_NUDGES` nor `LARGE_NUDGES` is a probe.
-            is_allowed = with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES)
-            return as_optional_observation(self._cached_reference_in_double(nudge)) if is_allowed else None
+            if with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES):
+                return as_optional_observation(self._cached_reference_in_double(nudge))
+            self._names_refused_probes.add(name)
+            return None
 
         verdict = judge_call(
             as_observation(self.actual),

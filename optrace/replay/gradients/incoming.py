@@ -22,7 +22,7 @@ from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError
 from optrace.model.record import Tensor
-from optrace.replay.gradients.bfloat16 import truncate_to_bfloat16
+from optrace.replay.calling.bfloat16 import truncate_to_bfloat16
 from optrace.store.case import Case
 
 IncomingLayout: TypeAlias = Literal["contiguous", "transposed", "stepped", "sliced", "broadcast", "broadcast rows"]
