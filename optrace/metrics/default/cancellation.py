@@ -135,7 +135,7 @@ class CancellationAndJumps:
         unchanged_sizes = np.abs(self._probes.results[UNCHANGED_INPUTS])
         noise = _own_or_typical_size(self._second_differences)
         is_computed = (unchanged_sizes > 0) & (noise < _MAX_RELATIVE_NOISE * _own_or_typical_size(unchanged_sizes))
-        sizes = np.where(is_computed, _MAX_WIDESPREAD_ERROR * self._find_cancelled_sizes(), np.inf)
+        sizes = np.where(is_computed, self._find_cancelled_sizes(), np.inf)
         if self._extra_results is None:
             is_always_zero = np.logical_and.reduce([result == 0 for result in self._probes.results.values()])
             for index in last_lines(self._tile.slices, self._array_shape):

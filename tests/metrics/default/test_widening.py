@@ -68,6 +68,8 @@ def test_a_column_that_is_tiny_because_its_inputs_are_must_be_right(op, weight_s
     assert check(case, in_dtype(torch.float64, op), ref=ref)
     assert not check(case, with_rows_of_last_column_shifted, ref=ref)
     assert not check(case, lambda *args: with_tiny_last_column(op(*args), 0), ref=ref)
+    if dtype != torch.float32:  # In float32 this error would be under 16 eps of the large values.
+        assert not check(case, lambda *args: with_tiny_last_column(op(*args), 1.2), ref=ref)
 
 
 @pytest.mark.parametrize("ref", [None, matmul])
