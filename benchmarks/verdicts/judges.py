@@ -9,9 +9,9 @@ import torch
 
 from benchmarks.verdicts.trials import KernelTrial
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.escalation import judge_with_escalation
 from optrace.metrics.judge import judge
-from optrace.metrics.output_context import OutputContext
+from optrace.metrics.reruns.escalation import judge_with_escalation
+from optrace.metrics.reruns.output_context import OutputContext
 from optrace.model.criteria import Criteria
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, final
 
-from optrace.metrics.escalation import judge_with_escalation
+from optrace.metrics.reruns.escalation import judge_with_escalation
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Function
 from optrace.replay.assessment import Assessment

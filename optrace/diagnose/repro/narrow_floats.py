@@ -11,8 +11,8 @@ from importlib.resources import files
 import numpy as np
 
 from optrace.metrics.comparison import Comparison
-from optrace.metrics.escalation import judge_with_escalation
-from optrace.metrics.output_context import OutputContext
+from optrace.metrics.reruns.escalation import judge_with_escalation
+from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType, numpy_dtype

@@ -21,7 +21,7 @@ from optrace.diagnose.repro.expected import Expectations, SavedGradients, SavedO
 from optrace.diagnose.repro.gradient_requests import find_gradient_requests
 from optrace.diagnose.repro.saved import gradients_key, gradients_key_in_double
 from optrace.metrics.default.nudges import InputNudge
-from optrace.metrics.escalation import nudges_for
+from optrace.metrics.reruns.escalation import nudges_for
 from optrace.model.dtypes import DTYPES, numpy_dtype
 from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError

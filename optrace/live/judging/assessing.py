@@ -14,7 +14,7 @@ import numpy as np
 
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.tolerance import rounding_limits
-from optrace.metrics.output_context import OutputContext
+from optrace.metrics.reruns.output_context import OutputContext
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.nodes import leaf_nodes, tag_of

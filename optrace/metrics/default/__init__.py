@@ -21,7 +21,6 @@ These are the modules, in the order in which they act:
 | `cancellation`  | Finds from those results the error of values that cancel, or cross a threshold, in the op  |
 | `widening`      | Raises the allowed errors where many elements have errors of about one size                |
 | `shared_faults` | Looks for faults that show only in many elements together, with `bias` and `last_rounding` |
-| `repeated_bias` | Finds a bias in a result of very few values, by running the kernel on nearby inputs        |
 
-`optrace.metrics.escalation` decides when the op is run again to get the extra results.
+`optrace.metrics.reruns.escalation` decides when the op is run again to get the extra results.
 """

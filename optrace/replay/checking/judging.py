@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from optrace.metrics.arithmetic import Arithmetic
 from optrace.metrics.default.nudges import InputNudge
-from optrace.metrics.output_context import OutputContext
+from optrace.metrics.reruns.output_context import OutputContext
 from optrace.model.elements import Array
 from optrace.replay.checking.form import check_dtype, check_shape, check_written
 from optrace.replay.checking.matching import (

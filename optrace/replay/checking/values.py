@@ -15,10 +15,10 @@ from typing import TypeAlias
 
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.error_map import error_map
-from optrace.metrics.escalation import judge_with_escalation
 from optrace.metrics.explicit import worse_value
-from optrace.metrics.output_context import OutputContext
-from optrace.metrics.probing import largest_computed_size
+from optrace.metrics.reruns.escalation import judge_with_escalation
+from optrace.metrics.reruns.output_context import OutputContext
+from optrace.metrics.reruns.probing import largest_computed_size
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES

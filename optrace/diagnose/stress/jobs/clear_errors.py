@@ -21,9 +21,9 @@ import numpy as np
 from optrace.diagnose.stress.valid_inputs.arrays import as_double
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.nudges import InputNudge
-from optrace.metrics.escalation import judge_with_escalation
 from optrace.metrics.judge import judge
-from optrace.metrics.output_context import OutputContext
+from optrace.metrics.reruns.escalation import judge_with_escalation
+from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES, DType

@@ -47,6 +47,7 @@ SHARDED = """
                 model[1].up.weight[16:] = model[1].up.weight[15:31].clone()
             parallelize_module(model, mesh, {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
             record(folder, model, x)
+        dist.barrier()  # Gloo aborts the process if its thread still holds a Python tensor when Python exits.
         dist.destroy_process_group()
 """
 

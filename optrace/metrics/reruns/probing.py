@@ -19,7 +19,7 @@ from optrace.metrics.default.scale import MASK_MAGNITUDE, sizes_ignoring_masks, 
 from optrace.metrics.default.simulation.runs import is_far_off
 from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.judge import judge_pair
-from optrace.metrics.output_context import RunOnChangedInputs
+from optrace.metrics.reruns.output_context import RunOnChangedInputs
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.dtypes import DType
 from optrace.model.elements import Array

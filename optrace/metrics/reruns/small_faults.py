@@ -21,13 +21,13 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.extra_results import ExtraResults
 from optrace.metrics.default.last_rounding import FEWEST_ROUNDED_DOWN, is_exactly_truncated
 from optrace.metrics.default.nudges import InputNudge
-from optrace.metrics.default.repeated_bias import find_repeated_bias, repeat_nudges
 from optrace.metrics.default.scale import MIN_ELEMENTS_FOR_STATISTICS, spread_sample
 from optrace.metrics.default.shared_faults import TRUNCATED, describe_bias
 from optrace.metrics.default.simulation.float32 import FLOAT32_NUDGES, excessive_error_ratio
 from optrace.metrics.default.simulation.variances import has_variance_over_one_fewer, variance_nudge
-from optrace.metrics.output_context import OutputContext
-from optrace.metrics.probing import can_be_probed
+from optrace.metrics.reruns.output_context import OutputContext
+from optrace.metrics.reruns.probing import can_be_probed
+from optrace.metrics.reruns.repeated_bias import find_repeated_bias, repeat_nudges
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array

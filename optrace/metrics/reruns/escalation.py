@@ -33,9 +33,9 @@ from optrace.metrics.default.simulation.runs import is_far_off, simulate, simula
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.explicit import can_reject_large_errors
 from optrace.metrics.judge import judge, judge_pair
-from optrace.metrics.output_context import OutputContext
-from optrace.metrics.probing import can_be_probed, judge_by_probing_kernel, judge_by_probing_reference
-from optrace.metrics.small_faults import (
+from optrace.metrics.reruns.output_context import OutputContext
+from optrace.metrics.reruns.probing import can_be_probed, judge_by_probing_kernel, judge_by_probing_reference
+from optrace.metrics.reruns.small_faults import (
     check_for_shrunk_values,
     check_for_small_faults,
     leans_towards_zero,
