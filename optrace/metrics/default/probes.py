@@ -31,9 +31,14 @@ _MIN_SHARE_OF_CHANGED_SIGNS = 1 / 4  # If signs are random, half of them differ 
 
 def probe_nudges(compute_precision: DType) -> tuple[InputNudge, ...]:
     """Return the changes of the inputs with which an op of this precision is probed."""
-    step = _step_for(compute_precision)
-    steps = (InputNudge(seed, signed_step) for seed in _SEEDS for signed_step in (step, -step))
+    steps = (nudge for seed in _SEEDS for nudge in opposite_nudges(compute_precision, seed))
     return (UNCHANGED_INPUTS, *steps, *_RANDOM_SIGNS, *_SHRUNK)
+
+
+def opposite_nudges(compute_precision: DType, seed: int = _SEEDS[0]) -> tuple[InputNudge, InputNudge]:
+    """Return two of the `probe_nudges`: a small random change of the inputs, and the opposite change."""
+    step = _step_for(compute_precision)
+    return InputNudge(seed, step), InputNudge(seed, -step)
 
 
 def _step_for(compute_precision: DType) -> float:
@@ -98,9 +103,8 @@ class ProbeOutputs:
 
     def _results_of_opposite_steps(self) -> list[tuple[Array, Array]]:
         """Return pairs of results: one for a small change of the inputs, and one for the opposite change."""
-        return [
-            (self.results[InputNudge(seed, self.step)], self.results[InputNudge(seed, -self.step)]) for seed in _SEEDS
-        ]
+        nudges = (opposite_nudges(self.compute_precision, seed) for seed in _SEEDS)
+        return [(self.results[up], self.results[down]) for up, down in nudges]
 
 
 def _root_mean_square(arrays: list[Array]) -> Array:

@@ -28,7 +28,7 @@ _MAX_QUARTILE_RATIO = 1000
 _TINY_VALUE_FACTOR = 3  # A value is tiny if large values may have more than this many times its allowed error.
 _CANCELLATION_FACTOR = 1.5  # Summands that cancel may be this many times as large as the large values.
 # Cancellation in float32 leaves errors of up to this share of the large values. They need no evidence.
-_NEGLIGIBLE_ERROR = 16 * DTYPES["float32"].eps
+NEGLIGIBLE_ERROR = 16 * DTYPES["float32"].eps
 # A matmul only adds up products. An op that does more also rounds intermediate values, so this raises its limits.
 _FACTOR_FOR_INTERMEDIATE_VALUES = 1.7
 
@@ -102,7 +102,7 @@ def _limits_for_cancellation(
     # `typical_rtol` is the error that rounding may make in a sum, as a share of the size of its summands.
     error_per_size = _CANCELLATION_FACTOR * rounding_limits(pair.compute_precision).typical_rtol
     is_tiny = _TINY_VALUE_FACTOR * allowed_errors < error_per_size * large_size
-    errors = np.maximum(error_per_size * max_cancelled_sizes, _NEGLIGIBLE_ERROR * large_size)
+    errors = np.maximum(error_per_size * max_cancelled_sizes, NEGLIGIBLE_ERROR * large_size)
     limits: Array = np.minimum(errors, error_per_size * large_size) * is_tiny
     if does_more_than_sum_products:
         return _FACTOR_FOR_INTERMEDIATE_VALUES * np.maximum(limits, allowed_errors)

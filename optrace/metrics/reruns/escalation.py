@@ -36,6 +36,7 @@ from optrace.metrics.judge import judge, judge_pair
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed, judge_by_probing_kernel, judge_by_probing_reference
 from optrace.metrics.reruns.small_faults import (
+    check_for_leak,
     check_for_shrunk_values,
     check_for_small_faults,
     leans_towards_zero,
@@ -83,7 +84,10 @@ def judge_with_escalation(
     steps = sampled_steps(actual, expected)
     is_clear_pass = comparison and not _is_doubtful(comparison)
     if not (is_clear_pass and steps is not None and np.abs(steps).max() <= 1):
-        comparison = _review(ArrayPair(actual, expected, dtype, context.arithmetic), comparison, context)
+        pair = ArrayPair(actual, expected, dtype, context.arithmetic)
+        comparison = _review(pair, comparison, context)
+        if comparison:
+            comparison = check_for_leak(pair, comparison, context)
     may_have_16_bits = actual.itemsize == 2 or dtype is not None
     if comparison and may_have_16_bits and leans_towards_zero(actual, expected, steps):
         return check_for_shrunk_values(ArrayPair(actual, expected, dtype, context.arithmetic), comparison, context)

@@ -7,6 +7,7 @@ Each check runs the op again, so it is made only if the errors show a sign of it
 | A 16-bit result is rounded towards zero        | Many more values are below the expected ones than above them  |
 | A 16-bit norm divides its variance by n - 1    | The same                                                      |
 | A 16-bit loss, or another few values, is off   | Its relative error is larger than rounded constants make it   |
+| A mask or a ReLU leaks                         | Many values are not zero, and the expected ones are           |
 | A float32 result has a wrong `eps` or the like | It has several times the error of the expected result         |
 
 A *step* is the gap between neighbouring values of a dtype. A `pair` has the actual and the expected array, and
@@ -25,6 +26,7 @@ from optrace.metrics.default.scale import MIN_ELEMENTS_FOR_STATISTICS, spread_sa
 from optrace.metrics.default.shared_faults import TRUNCATED, describe_bias
 from optrace.metrics.default.simulation.float32 import FLOAT32_NUDGES, excessive_error_ratio
 from optrace.metrics.default.simulation.variances import has_variance_over_one_fewer, variance_nudge
+from optrace.metrics.reruns.leaks import has_leak
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed
 from optrace.metrics.reruns.repeated_bias import find_repeated_bias, repeat_nudges
@@ -70,6 +72,18 @@ def check_for_shrunk_values(pair: ArrayPair, passed: Comparison, context: Output
     if can_be_probed(pair.dtype, pair.actual.size) and has_variance_over_one_fewer(pair, truth, context.run_in_float64):
         return _as_failure(pair, passed, "the errors are those of a variance that is divided by n - 1, and not by n")
     return passed
+
+
+def check_for_leak(pair: ArrayPair, passed: Comparison, context: OutputContext) -> Comparison:
+    """Return a failure if the result has computed values where the op gives zeros. Otherwise return `passed`."""
+    if pair.is_complex or not can_be_probed(pair.dtype, pair.actual.size):
+        return passed
+    with np.errstate(all="ignore"):
+        if not has_leak(pair, context):
+            return passed
+    leak_count = np.count_nonzero((pair.expected == 0) & (pair.actual != 0))
+    reason = f"{leak_count:,} elements should be exactly zero, and have small values that rounding cannot explain"
+    return Comparison(False, passed.metrics | {"bad_elements": float(leak_count)}, reason)
 
 
 def check_for_small_faults(

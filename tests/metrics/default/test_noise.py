@@ -1,8 +1,10 @@
 """How much error honest rounding explains in real ops, once there is a result in float64."""
 
+import numpy as np
 import pytest
 
 from optrace import check
+from optrace.metrics.default.nudges import LARGE_NUDGES, is_sum_of_products
 from support import record
 from verdict_support import gradients, in_dtype, matmul_with_rounded_sums, record_aten, seeded, torch
 
@@ -93,3 +95,15 @@ def test_a_right_kernel_that_is_noisier_passes_with_a_note():
     assert verdict.passed
     assert verdict.notes == ["it has clearly more rounding error than the trusted result"]
     assert check(case, in_dtype(torch.float64, attention), ref=reference).notes == []
+
+
+def test_a_smooth_op_is_not_taken_for_a_sum_of_products():
+    values = 0.5 * seeded(64, 64).double().numpy()
+
+    def only_sums_products(function):
+        nudged = {nudge: function(nudge.apply("x", values)) for nudge in LARGE_NUDGES}
+        return is_sum_of_products(function(values), nudged)
+
+    assert only_sums_products(lambda x: x @ x.T + x)
+    assert only_sums_products(lambda x: x.astype(np.float32) @ x.astype(np.float32).T)
+    assert not only_sums_products(lambda x: torch.nn.functional.gelu(torch.from_numpy(x)).numpy())

@@ -56,12 +56,15 @@ def has_variance_over_one_fewer(
 def _shares_of_effect(actual: Array, truth: Array, faulty: Array, dtype: DType) -> Array:
     """Return how much of the fault's effect each row has: 0 if it is right, and 1 if it has the fault.
 
-    Rows that the fault does not change are left out.
+    Rows that the fault changes at few elements are left out. That happens if the reference rounds to 16 bits even in a
+    run in float64. Any small factor would then move the same few elements by the same step.
     """
     # A rounding error grows with the size of its value, so large values get less weight.
+    truth = truth.astype(np.float64)
     sizes = np.abs(truth)
     weights = 1 / (sizes + np.median(sizes, axis=-1, keepdims=True) + rounding_limits(dtype).subnormal_atol)
     errors, effects = (actual.astype(np.float64) - truth) * weights, (faulty - truth) * weights
     shares = (errors * effects).sum(-1) / np.square(effects).sum(-1)
-    finite_shares: Array = shares[np.isfinite(shares)]
-    return finite_shares
+    is_mostly_changed = 2 * np.count_nonzero(effects, axis=-1) > np.count_nonzero(truth, axis=-1)
+    known_shares: Array = shares[np.isfinite(shares) & is_mostly_changed]
+    return known_shares

@@ -69,3 +69,18 @@ def test_a_kernel_may_multiply_by_a_rounded_reciprocal_of_the_length(length):
 def test_a_kernel_may_round_the_variance_of_each_row(rows, length):
     kernel = layer_norm_by_parts(lambda centred: centred.square().mean(-1, keepdim=True).to(BFLOAT16).float())
     assert check(layer_norm_case(rows, length), kernel, ref=layer_norm)
+
+
+@pytest.mark.parametrize("rounds_last", [False, True])
+def test_a_reference_that_always_rounds_to_16_bits_makes_no_rounded_constant_a_fault(rounds_last):
+    def norm(x, weight, reciprocal):
+        unit = x.float() * (x.float().square().sum(-1, keepdim=True) * reciprocal).rsqrt()
+        return (unit * weight).to(BFLOAT16) if rounds_last else unit.to(BFLOAT16) * weight
+
+    def reference(x, weight):
+        unit = x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()
+        return (unit * weight).to(BFLOAT16) if rounds_last else unit.to(BFLOAT16) * weight
+
+    case = record(reference, seeded(64, 768, dtype=BFLOAT16), 1 + seeded(768, seed=1, dtype=BFLOAT16) / 4)
+    rounded_reciprocal = torch.tensor(1 / 768, dtype=BFLOAT16).item()
+    assert check(case, lambda x, weight: norm(x, weight, rounded_reciprocal), ref=reference)
