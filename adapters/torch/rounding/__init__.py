@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .float32 import PlainFloat32Kernel
 from .sixteen_bits import SimulatedRounding
 from .thresholds import NoisyThresholds
-from .variances import VariancesOverOneFewer
+from .variances import WrongVarianceDivisor
 
 
 def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
@@ -20,7 +20,7 @@ def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
     "variances", there is no rounding, and each variance is divided by one fewer than its number of values.
     """
     if request["kind"] == "variances":
-        return VariancesOverOneFewer(getattr(torch, request["dtype"]))
+        return WrongVarianceDivisor(getattr(torch, request["dtype"]))
     if request["kind"] == "thresholds":
         return NoisyThresholds(request["seed"])
     if request["dtype"] == "float32":

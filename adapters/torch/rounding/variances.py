@@ -13,10 +13,12 @@ from .steps import float_tensors_in, formula_in_steps
 _MIN_DIFFERENCE_FROM_ROUNDING = 0.2
 
 
-class VariancesOverOneFewer(TorchDispatchMode):
+class WrongVarianceDivisor(TorchDispatchMode):
     """A context in which each variance, and each mean of squares, is divided by one fewer than its number of values.
 
-    A variance is left alone if a correct kernel could change it in the same way, by rounding a constant to `dtype`.
+    A correct kernel may round its constants to `dtype`, and that can have the same effect as the fault. So a variance
+    is left alone if its rounded count has that effect. And `NotImplementedError` is raised if the function multiplies
+    or divides by any other constant that would be rounded.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -33,6 +35,8 @@ class VariancesOverOneFewer(TorchDispatchMode):
                 result = in_steps(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if name.removesuffix("_") in ("mul", "div") and any(map(self._is_inexact_constant, args)):
+            raise NotImplementedError("a rounded constant could be mistaken for a wrong variance")
         result = op(*args, **kwargs)
         is_variance_over_n = name in ("var", "var_mean") and _divides_by_count(op, args, kwargs)
         could_be_mean_of_squares = name == "mean" and args[0].is_floating_point() and bool((args[0] >= 0).all())
@@ -42,6 +46,12 @@ class VariancesOverOneFewer(TorchDispatchMode):
             if count > 1 and not self._could_rounding_imitate_the_fault(count):
                 variance.mul_(count / (count - 1))
         return result
+
+    def _is_inexact_constant(self, argument: object) -> bool:
+        """Return whether the argument is a Python float that the dtype cannot hold, or whose reciprocal it cannot."""
+        if not isinstance(argument, float) or argument == 0:
+            return False
+        return any(torch.tensor(value).to(self._dtype).item() != value for value in (argument, 1 / argument))
 
     def _could_rounding_imitate_the_fault(self, count: int) -> bool:
         """Return whether rounding the count, its root or the reciprocal of either has about the fault's effect."""

@@ -128,14 +128,14 @@ class CancellationAndJumps:
     def max_cancelled_sizes(self) -> Array:
         """Return how large the values may have been that cancelled to give each element.
 
-        An element that stays tiny in all probes is tiny because its inputs are. But the probes show nothing about an
-        element that is zero in theory, so it has no limit here. If a kernel always gives zeros, they are taken to be of
-        that kind, except at the array's end: there they are what a loop leaves that stops too early.
+        An element that stays tiny in all probes is tiny because its inputs are. But if the probes give only noise or
+        zeros, the element may be zero in theory, and it has no limit here. A kernel's zeros at the end of the array are
+        an exception, because they are the usual sign of a loop that stops too early.
         """
         unchanged_sizes = np.abs(self._probes.results[UNCHANGED_INPUTS])
         noise = _own_or_typical_size(self._second_differences)
-        is_computed = (unchanged_sizes > 0) & (noise < _MAX_RELATIVE_NOISE * _own_or_typical_size(unchanged_sizes))
-        sizes = np.where(is_computed, self._find_cancelled_sizes(), np.inf)
+        is_steady = (unchanged_sizes > 0) & (noise < _MAX_RELATIVE_NOISE * _own_or_typical_size(unchanged_sizes))
+        sizes = np.where(is_steady, self._find_cancelled_sizes(), np.inf)
         if self._extra_results is None:
             is_always_zero = np.logical_and.reduce([result == 0 for result in self._probes.results.values()])
             for index in last_lines(self._tile.slices, self._array_shape):

@@ -51,12 +51,12 @@ class _TileFaults:
         self._shared_fault: SharedFault | None = None
         # This is the largest ratio, in any tile, of the kernel's error to the error of a result known to be correct.
         self._ratio_to_trusted_error = 0.0
-        self._guessed_count = 0  # the tiny elements that pass only on the guess that large values cancelled in them
+        self._doubtful_count = 0  # the tiny elements that pass only on the guess that large values cancelled in them
 
     def add(self, slices: TileSlices, score: TileScore) -> None:
         self._wrong.add(slices, score.error_ratios > 1, score.error_ratios)
         self._ratio_to_trusted_error = max(self._ratio_to_trusted_error, score.ratio_to_trusted_error)
-        self._guessed_count += score.guessed_count
+        self._doubtful_count += score.doubtful_count
         if score.shared_fault:
             self._unequal.add(slices, score.error_ratios > 0, score.error_ratios)
             self._shared_fault = self._shared_fault or score.shared_fault
@@ -69,5 +69,5 @@ class _TileFaults:
         if fault := self._shared_fault:
             metrics = {"bad_elements": float(self._unequal.count), **fault.metrics}
             return metrics, f"{fault.description}; {self._unequal.describe('off')}"
-        metrics = {"noise_ratio": self._ratio_to_trusted_error, "doubtful_elements": float(self._guessed_count)}
+        metrics = {"noise_ratio": self._ratio_to_trusted_error, "doubtful_elements": float(self._doubtful_count)}
         return {name: value for name, value in metrics.items() if value}, ""

@@ -65,7 +65,7 @@ def is_exactly_truncated(actual: Array, float64_result: Array, dtype: DType) -> 
     """
     sizes = np.abs(float64_result).astype(np.float64)
     is_normal = (sizes >= dtype.smallest_normal) & (sizes <= dtype.max)
-    # A reference may round its result to the dtype even in a run in float64. That result shows no value's loss.
+    # A reference may round its result to the dtype even in a run in float64. That result cannot show truncation.
     if _holds_exactly(dtype, sizes[is_normal]):
         return False
     is_counted = is_normal & (sizes >= np.quantile(sizes[is_normal], 0.25))  # Small values have other errors too.

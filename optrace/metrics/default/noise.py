@@ -95,16 +95,16 @@ class TileNoise:
         self._is_measured = is_measured
         self._error_scales = np.maximum(np.maximum(sizes, min_summand_sizes), pair.compute_precision.smallest_normal)
         self._is_large = is_measured & (sizes >= quantile_of_nonzero(sizes, UPPER_QUARTILE))
-        self._summand_sizes = np.zeros(sizes.shape)
+        self.summand_sizes = np.zeros(sizes.shape)
         if extra_results.nudged:
-            self._summand_sizes = summand_sizes(extra_results.float64_result, extra_results.nudged) * is_measured
+            self.summand_sizes = summand_sizes(extra_results.float64_result, extra_results.nudged) * is_measured
         self._expected_errors = np.abs(tile.expected - self.float64_result)
         self.is_expected_near_float64 = self._flag_plausible_errors(self._expected_errors, tile.expected)
         self._trusted_noise = np.maximum(self._expected_errors * self.is_expected_near_float64, self._recorded_noise())
         self.are_true_values_zero = any(map(self._is_noise_around_zero, (tile.expected, extra_results.recorded)))
         if self.are_true_values_zero:
             self._trusted_noise *= _NOISE_FACTOR_IF_TRUTH_IS_ZERO
-        self._summand_noise = self._summand_sizes * self._noise_per_unit_summand()
+        self._summand_noise = self.summand_sizes * self._noise_per_unit_summand()
         self._simulated = None
         if extra_results.simulation:
             self._simulated = SimulatedNoise(
@@ -151,7 +151,7 @@ class TileNoise:
         error_of_several_roundings = _MIN_ERROR_OF_SEVERAL_ROUNDINGS * _MEAN_ROUNDING_ERROR * precision.eps
         if self._mean_relative_error(self.errors) > error_of_several_roundings:
             # The field `noise` is the standard deviation of a value's rounding error, as a share of the value.
-            return self._summand_sizes * rounding_limits(precision).noise
+            return self.summand_sizes * rounding_limits(precision).noise
         return self._isolated_summand_noise()
 
     def _isolated_summand_noise(self) -> Array:
@@ -297,7 +297,7 @@ class TileNoise:
         if self._is_noise_around_zero(result):
             return np.ones(errors.shape, bool)
         # `typical_rtol` is the error that rounding may make in a sum, as a share of the size of its summands.
-        allowed_by_summands = rounding_limits(self._pair.compute_precision).typical_rtol * self._summand_sizes
+        allowed_by_summands = rounding_limits(self._pair.compute_precision).typical_rtol * self.summand_sizes
         is_plausible: Array = errors <= np.maximum(self._max_plausible_errors(), allowed_by_summands)
         is_mostly_plausible = 2 * np.count_nonzero(~is_plausible) <= np.count_nonzero(errors)
         return is_plausible if is_mostly_plausible else np.zeros_like(is_plausible)
@@ -314,7 +314,7 @@ class TileNoise:
         errors = np.where(np.isfinite(distances) & self._is_measured, distances, 0.0)
         if self._is_noise_around_zero(recorded):
             return errors
-        allowed_by_summands = rounding_limits(self._pair.compute_precision).typical_rtol * self._summand_sizes
+        allowed_by_summands = rounding_limits(self._pair.compute_precision).typical_rtol * self.summand_sizes
         noise: Array = errors * (errors <= _MAX_RECORDED_NOISE * np.maximum(self._allowed_errors, allowed_by_summands))
         return noise
 
@@ -337,7 +337,7 @@ class TileNoise:
         if pair.widest_input_dtype.eps > pair.compute_precision.eps and pair.widest_input_dtype.size == 2:
             return rounding_limits(pair.widest_input_dtype).noise
         # Each element is divided by its allowed error, so that the largest values do not decide alone.
-        summand_norm = float(np.linalg.norm((self._summand_sizes / self._allowed_errors).ravel()))
+        summand_norm = float(np.linalg.norm((self.summand_sizes / self._allowed_errors).ravel()))
         trusted_error = float(np.linalg.norm((self._trusted_noise / self._allowed_errors).ravel()))
         noise_by_trusted = _MAX_SUMMAND_NOISE_OVER_TRUSTED * trusted_error / summand_norm if summand_norm else 0.0
         return min(max(noise_by_trusted, min_noise), rounding_limits(pair.compute_precision).noise)

@@ -47,7 +47,7 @@ class TileScore(NamedTuple):
     # This is the kernel's error divided by the error of a result known to be correct, or 0 without a float64 result.
     ratio_to_trusted_error: float = 0.0
     # This many tiny elements pass only on the guess that they are what is left of large values that cancelled.
-    guessed_count: int = 0
+    doubtful_count: int = 0
 
 
 def score_tile(
@@ -152,9 +152,9 @@ def _score_floats(
     # The noise is the usual error of a correct kernel, measured against the float64 result.
     noise = TileNoise(pair, tile, extra_results, sizes, allowed_errors, min_summand_sizes) if extra_results else None
     ratios = tile.distance / allowed_errors
-    guessed_count = 0
+    doubtful_count = 0
     if ratios.max() > 1:
-        allowed_errors, ratios, guessed_count = _raise_limits(pair, tile, sizes, allowed_errors, noise, cancellation)
+        allowed_errors, ratios, doubtful_count = _raise_limits(pair, tile, sizes, allowed_errors, noise, cancellation)
     if tile.distance.max() >= 1 and gives_only_whole_numbers(tile.actual, tile.expected, pair.dtype):
         is_wrong = _flag_wrong_whole_numbers(pair, tile, extra_results)
         ratios = np.where(is_wrong, np.maximum(ratios, 2 * tile.distance), ratios)
@@ -164,7 +164,7 @@ def _score_floats(
     if noise and not fault:
         fault = find_excess_noise(noise, has_jumps=cancellation is not None and cancellation.has_jumps)
     ratio_to_trusted_error = noise.ratio_to_trusted_error() if noise else 0.0
-    return TileScore(float(tile.distance.max()), ratios, fault, ratio_to_trusted_error, guessed_count)
+    return TileScore(float(tile.distance.max()), ratios, fault, ratio_to_trusted_error, doubtful_count)
 
 
 def _raise_limits(
@@ -175,7 +175,7 @@ def _raise_limits(
     noise: TileNoise | None,
     cancellation: CancellationAndJumps | None,
 ) -> tuple[Array, Array, int]:
-    """Return the allowed errors raised for noise and cancellation, the new error ratios, and the `guessed_count`."""
+    """Return the allowed errors raised for noise and cancellation, the new error ratios, and the `doubtful_count`."""
     allowed_by_probes = cancellation.explainable_errors(allowed_errors) if cancellation else 0.0
     # An element also passes if it is near enough to the float64 result.
     ratios_from_float64 = noise.isolated_error_ratios() if noise else math.inf
@@ -187,8 +187,8 @@ def _raise_limits(
 
     if cancellation:
         return *limits_and_ratios(cancellation.max_cancelled_sizes()), 0
-    if noise and noise.only_sums_products:  # The noise of the summands covers all that can cancel in such an op.
-        return *limits_and_ratios(0.0), 0
+    if noise and noise.only_sums_products:  # In such an op, nothing but its summands can cancel.
+        return *limits_and_ratios(noise.summand_sizes), 0
     # Nothing shows yet whether values cancel in this op, so the tiny ones get the benefit of the doubt.
     limits, ratios = limits_and_ratios(math.inf)
     if ratios.max() > 1:

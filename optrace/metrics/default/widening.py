@@ -10,7 +10,7 @@ dtype in which the op may be computed.
 import numpy as np
 
 from optrace.metrics.default.noise import TileNoise
-from optrace.metrics.default.scale import UPPER_QUARTILE, quantile_of_nonzero
+from optrace.metrics.default.scale import UPPER_QUARTILE, quantile_of_nonzero, spread_sample
 from optrace.metrics.default.tolerance import ERROR_FACTOR_OF_16_BIT_SUMS, rounding_limits
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.dtypes import DTYPES
@@ -29,6 +29,7 @@ _TINY_VALUE_FACTOR = 3  # A value is tiny if large values may have more than thi
 _CANCELLATION_FACTOR = 1.5  # Summands that cancel may be this many times as large as the large values.
 # Cancellation in float32 leaves errors of up to this share of the large values. They need no evidence.
 NEGLIGIBLE_ERROR = 16 * DTYPES["float32"].eps
+_FLOAT64_DIGITS = 53
 # A matmul only adds up products. An op that does more also rounds intermediate values, so this raises its limits.
 _FACTOR_FOR_INTERMEDIATE_VALUES = 1.7
 
@@ -102,11 +103,29 @@ def _limits_for_cancellation(
     # `typical_rtol` is the error that rounding may make in a sum, as a share of the size of its summands.
     error_per_size = _CANCELLATION_FACTOR * rounding_limits(pair.compute_precision).typical_rtol
     is_tiny = _TINY_VALUE_FACTOR * allowed_errors < error_per_size * large_size
-    errors = np.maximum(error_per_size * max_cancelled_sizes, NEGLIGIBLE_ERROR * large_size)
+    cancelled_sizes = np.maximum(max_cancelled_sizes, _size_shown_by_lost_digits(pair, tile, allowed_errors))
+    errors = np.maximum(error_per_size * cancelled_sizes, NEGLIGIBLE_ERROR * large_size)
     limits: Array = np.minimum(errors, error_per_size * large_size) * is_tiny
     if does_more_than_sum_products:
         return _FACTOR_FOR_INTERMEDIATE_VALUES * np.maximum(limits, allowed_errors)
     return limits
+
+
+def _size_shown_by_lost_digits(pair: ArrayPair, tile: Tile, allowed_errors: Array) -> float:
+    """Return the size of the values that have cancelled, as far as the digits of the wrong elements show it.
+
+    A difference of two large values, as in `exp(x) - 1`, is a multiple of the gap between values of that large size. So
+    its last binary digits are zeros. Either the actual or the expected values may be such differences.
+    """
+    is_wrong = tile.distance > allowed_errors
+    largest_unit = 0.0
+    for values in (tile.actual.real[is_wrong], tile.expected.real[is_wrong]):
+        mantissas, exponents = np.frexp(spread_sample(values[values != 0]))
+        if mantissas.size >= _SEVERAL:
+            digits = np.ldexp(mantissas, _FLOAT64_DIGITS).astype(np.int64)
+            last_nonzero_digits = np.ldexp(digits & -digits, exponents - _FLOAT64_DIGITS)
+            largest_unit = max(largest_unit, quantile_of_nonzero(last_nonzero_digits, 1 - UPPER_QUARTILE))
+    return largest_unit / pair.compute_precision.eps
 
 
 def limits_justified_by_several_errors(tile: Tile, error_ratios: Array, limits: Array) -> Array:

@@ -6,6 +6,6 @@
 | `output_context` | Has the functions that make those runs, which the caller supplies                       |
 | `probing`        | Runs the op on changed inputs, to see whether values cancel or cross a threshold in it  |
 | `small_faults`   | Checks a result that has passed for faults that are smaller than the allowed errors     |
-| `repeated_bias`  | Finds one of those faults: a loss, or another few values, that is off on nearby inputs  |
+| `repeated_bias`  | Finds one of those faults: a scalar, such as a loss, that is off on nearby inputs too   |
 | `leaks`          | Finds another: small values where a mask or a ReLU should give exact zeros              |
 """

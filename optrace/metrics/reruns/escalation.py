@@ -36,12 +36,12 @@ from optrace.metrics.judge import judge, judge_pair
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed, judge_by_probing_kernel, judge_by_probing_reference
 from optrace.metrics.reruns.small_faults import (
+    check_against_float64_result,
     check_for_leak,
     check_for_shrunk_values,
-    check_for_small_faults,
     leans_towards_zero,
     nudges_for_small_faults,
-    sampled_steps,
+    sampled_ulps,
 )
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.criteria import Criteria
@@ -81,15 +81,15 @@ def judge_with_escalation(
         return comparison if by_default else by_default
     if criteria or not comparison.metrics.get("max_abs_error"):
         return comparison
-    steps = sampled_steps(actual, expected)
+    ulps = sampled_ulps(actual, expected)
     is_clear_pass = comparison and not _is_doubtful(comparison)
-    if not (is_clear_pass and steps is not None and np.abs(steps).max() <= 1):
+    if not (is_clear_pass and ulps is not None and np.abs(ulps).max() <= 1):
         pair = ArrayPair(actual, expected, dtype, context.arithmetic)
         comparison = _review(pair, comparison, context)
         if comparison:
             comparison = check_for_leak(pair, comparison, context)
     may_have_16_bits = actual.itemsize == 2 or dtype is not None
-    if comparison and may_have_16_bits and leans_towards_zero(actual, expected, steps):
+    if comparison and may_have_16_bits and leans_towards_zero(actual, expected, ulps):
         return check_for_shrunk_values(ArrayPair(actual, expected, dtype, context.arithmetic), comparison, context)
     return comparison
 
@@ -188,10 +188,12 @@ def _judge_with_extra_results(pair: ArrayPair, context: OutputContext) -> Compar
         comparison = judge_pair(pair, None, extra_results)
         if (not comparison or _is_doubtful(comparison)) and can_be_probed(pair.dtype, pair.actual.size):
             probed = judge_by_probing_reference(pair, extra_results, context.run_in_float64)
-            if probed is not None and (probed or "error_ratio" not in comparison.metrics):
+            # The probes decide. But if both judgements name wrong elements, the first one's reason is kept.
+            has_wrong_elements = "error_ratio" in comparison.metrics
+            if probed is not None and (probed.passed or not has_wrong_elements):
                 comparison = probed
     if comparison:
-        comparison = check_for_small_faults(pair, comparison, extra_results, context)
+        comparison = check_against_float64_result(pair, comparison, extra_results, context)
     if _is_doubtful(comparison):
         return replace(comparison, note=_NOTE_DOUBTFUL)
     if comparison and _is_noisier(comparison, pair, extra_results):

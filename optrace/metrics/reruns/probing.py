@@ -1,4 +1,4 @@
-"""Judging a failed result again, to see whether values that cancel or cross a threshold in the op explain its errors.
+"""Judging a result again, to see whether values that cancel or cross a threshold in the op explain its errors.
 
 For that the op is *probed*: it runs again on changed inputs. A *nudge* (`InputNudge`) is one such change, and
 `ProbeOutputs` has the op's result for each nudge. The probed function is the reference implementation in float64. If

@@ -1,7 +1,7 @@
 """Finding a bias (a relative error in one direction) in a 16-bit result of very few values, such as a loss.
 
 One value cannot show whether its error is a fault. A correct kernel may use a formula in which rounded values cancel,
-as in `logsumexp(x) - x[label]`, and then be several steps off. But that error is a new one for each input, and a fault
+as in `logsumexp(x) - x[label]`, and then be several ulps off. But that error is a new one for each input, and a fault
 stays. So the kernel and the reference implementation both run again, on several inputs near the case's own.
 
 The *truth* is the reference's result in float64. A *nudge* (`InputNudge`) describes how one run's inputs are changed.
@@ -44,7 +44,7 @@ def find_repeated_bias(
     the two functions returns the result for a nudge, or None if there is none.
     """
     own_bias = _bias_of(pair.actual, extra_results.float64_result)
-    limit = _largest_lasting_bias(pair, extra_results)
+    limit = _largest_bias_of_correct_kernel(pair, extra_results)
     if not abs(own_bias) > limit:
         return 0.0
     biases = []
@@ -60,7 +60,7 @@ def find_repeated_bias(
     return mean_bias if is_repeated else 0.0
 
 
-def _largest_lasting_bias(pair: ArrayPair, extra_results: ExtraResults) -> float:
+def _largest_bias_of_correct_kernel(pair: ArrayPair, extra_results: ExtraResults) -> float:
     """Return the largest bias that a correct kernel could have on all nearby inputs.
 
     Rounded constants cause such a bias. So does a small value that is lost when it is added to a large one. A

@@ -6,11 +6,11 @@ Each check runs the op again, so it is made only if the errors show a sign of it
 |------------------------------------------------|---------------------------------------------------------------|
 | A 16-bit result is rounded towards zero        | Many more values are below the expected ones than above them  |
 | A 16-bit norm divides its variance by n - 1    | The same                                                      |
-| A 16-bit loss, or another few values, is off   | Its relative error is larger than rounded constants make it   |
+| A 16-bit scalar, such as a loss, is scaled     | Its relative error is larger than rounded constants make it   |
 | A mask or a ReLU leaks                         | Many values are not zero, and the expected ones are           |
 | A float32 result has a wrong `eps` or the like | It has several times the error of the expected result         |
 
-A *step* is the gap between neighbouring values of a dtype. A `pair` has the actual and the expected array, and
+An *ulp* is the gap between neighbouring values of a dtype. A `pair` has the actual and the expected array, and
 `pair.compute_precision` is the result's dtype, or a less precise dtype in which the op may be computed.
 """
 
@@ -26,7 +26,7 @@ from optrace.metrics.default.scale import MIN_ELEMENTS_FOR_STATISTICS, spread_sa
 from optrace.metrics.default.shared_faults import TRUNCATED, describe_bias
 from optrace.metrics.default.simulation.float32 import FLOAT32_NUDGES, excessive_error_ratio
 from optrace.metrics.default.simulation.variances import has_variance_over_one_fewer, variance_nudge
-from optrace.metrics.reruns.leaks import has_leak
+from optrace.metrics.reruns.leaks import MUCH_SMALLER_INPUTS, has_leak
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed
 from optrace.metrics.reruns.repeated_bias import find_repeated_bias, repeat_nudges
@@ -37,25 +37,25 @@ from optrace.model.elements import Array
 _CHANCE_DEVIATIONS = 4  # Independent rounding errors lean to one side by fewer standard deviations than this.
 
 
-def sampled_steps(actual: Array, expected: Array) -> Array | None:
-    """Return, for a sample of the elements, how many steps each is further from zero than its expected value.
+def sampled_ulps(actual: Array, expected: Array) -> Array | None:
+    """Return, for a sample of the elements, how many ulps each is further from zero than its expected value.
 
     Returns None if the two dtypes differ, or have over 32 bits.
     """
     if actual.dtype != expected.dtype or actual.itemsize > 4:
         return None
     bits = f"i{actual.itemsize}"
-    steps: Array = np.subtract(spread_sample(actual).view(bits), spread_sample(expected).view(bits), dtype=np.int64)
-    return steps
+    ulps: Array = np.subtract(spread_sample(actual).view(bits), spread_sample(expected).view(bits), dtype=np.int64)
+    return ulps
 
 
-def leans_towards_zero(actual: Array, expected: Array, steps: Array | None) -> bool:
-    """Return whether clearly more values are smaller than expected than are larger. `steps` has `sampled_steps`."""
-    if steps is None:
+def leans_towards_zero(actual: Array, expected: Array, ulps: Array | None) -> bool:
+    """Return whether clearly more values are smaller than expected than are larger. `ulps` has `sampled_ulps`."""
+    if ulps is None:
         with np.errstate(all="ignore"):
-            steps = np.nan_to_num(np.abs(spread_sample(actual)).astype(float) - np.abs(spread_sample(expected)))
-    unequal_count = np.count_nonzero(steps)
-    surplus = 2 * np.count_nonzero(steps < 0) - unequal_count
+            ulps = np.nan_to_num(np.abs(spread_sample(actual)).astype(float) - np.abs(spread_sample(expected)))
+    unequal_count = np.count_nonzero(ulps)
+    surplus = 2 * np.count_nonzero(ulps < 0) - unequal_count
     is_beyond_chance = surplus == unequal_count or surplus > _CHANCE_DEVIATIONS * math.sqrt(unequal_count)
     return bool(surplus >= FEWEST_ROUNDED_DOWN and is_beyond_chance)
 
@@ -86,7 +86,7 @@ def check_for_leak(pair: ArrayPair, passed: Comparison, context: OutputContext) 
     return Comparison(False, passed.metrics | {"bad_elements": float(leak_count)}, reason)
 
 
-def check_for_small_faults(
+def check_against_float64_result(
     pair: ArrayPair, passed: Comparison, extra_results: ExtraResults, context: OutputContext
 ) -> Comparison:
     """Return a failure if a float32 result or a tiny 16-bit result has a small fault. Otherwise return `passed`.
@@ -123,9 +123,14 @@ def nudges_for_small_faults(dtype: DType, element_count: int) -> tuple[InputNudg
     """Return the changes with which these checks may run a reference, for an output of this dtype and size."""
     if not can_be_probed(dtype, element_count):
         return ()
+    nudges = [MUCH_SMALLER_INPUTS]
+    if dtype == DTYPES["float32"]:
+        nudges += FLOAT32_NUDGES
     if dtype.size == 2:
-        return variance_nudge(dtype), *(repeat_nudges(dtype) if element_count < MIN_ELEMENTS_FOR_STATISTICS else ())
-    return FLOAT32_NUDGES if dtype == DTYPES["float32"] else ()
+        nudges.append(variance_nudge(dtype))
+        if element_count < MIN_ELEMENTS_FOR_STATISTICS:
+            nudges += repeat_nudges(dtype)
+    return tuple(nudges)
 
 
 def _is_plain_16_bit_float(pair: ArrayPair) -> bool:

@@ -52,7 +52,7 @@ class GradientComparison:
     observe_reference_in_double: Callable[[SmallChange], ObservedGradients | None]
     observe_in_own_precision: Callable[[], ObservedGradients | None]  # only if `expected` is in float64
     # These are the inputs for whose gradient the judge has asked for a probe, and has not got it.
-    _names_refused_probes: set[str] = field(default_factory=set, init=False)
+    _inputs_wanting_probes: set[str] = field(default_factory=set, init=False)
 
     def verdict(self) -> Verdict:
         """Return a pass if all gradients agree. A failure describes the first wrong one, and names the others."""
@@ -63,9 +63,9 @@ class GradientComparison:
         return _combine(verdicts)
 
     def _first_verdict(self, name: str) -> Verdict:
-        """Return a verdict in which probes can show a fault, but excuse none."""
+        """Judge a gradient without probes. If it passes and the judge wanted probes, it must pass with them too."""
         verdict = self._judge_input(name)
-        if verdict.passed and name in self._names_refused_probes:
+        if verdict.passed and name in self._inputs_wanting_probes:
             return self._judge_input(name, with_probes=True)
         return verdict
 
@@ -101,7 +101,7 @@ class GradientComparison:
             # Any nudge that is in neither `SMALL_NUDGES` nor `LARGE_NUDGES` is a probe.
             if with_probes or nudge in (None, *SMALL_NUDGES, *LARGE_NUDGES):
                 return as_optional_observation(self._cached_reference_in_double(nudge))
-            self._names_refused_probes.add(name)
+            self._inputs_wanting_probes.add(name)
             return None
 
         verdict = judge_call(

@@ -104,3 +104,31 @@ def test_two_arrays_cannot_show_whether_values_cancel_so_the_pass_has_a_note():
     assert verdict.passed
     assert "tiny values are far off" in verdict.notes[0]
     assert verdict.metrics["doubtful_elements"] > 32
+
+
+def rows_of_many_sizes(dtype):
+    return (seeded(32, 64) * torch.logspace(-3, 0, 32)[:, None]).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_linear_op_may_round_values_that_then_cancel(dtype):
+    def centre(x):
+        return (x.float() - x.float().mean(-1, keepdim=True)).to(x.dtype)
+
+    x = seeded(32, 64)
+    x[-6:] = 1 + 8 * torch.finfo(dtype).eps * x[-6:]
+    assert check(record(centre, x.to(dtype)), lambda x: x - x.mean(-1, keepdim=True), ref=centre)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_tiny_values_whose_last_digits_are_lost_have_cancelled(dtype):
+    def by_sigmoid(x):
+        return 2 * (2 * x).sigmoid() - 1
+
+    def tanh(x):
+        return x.tanh()
+
+    assert check(record(by_sigmoid, rows_of_many_sizes(dtype)), tanh)
+    assert not check(
+        record(tanh, rows_of_many_sizes(dtype)), lambda x: tanh(x).index_fill(0, torch.tensor(0), 0), ref=tanh
+    )

@@ -70,3 +70,14 @@ def test_a_rounded_constant_that_does_not_quite_cancel_is_no_leak():
     x = seeded(64, 256, dtype=BFLOAT16)
     x[48:] = 0
     assert check(record(shifted_softplus, x), with_exact_constant, ref=shifted_softplus)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
+def test_rounded_constants_may_fail_to_cancel_beyond_a_threshold(dtype):
+    def hardswish(x):
+        return torch.nn.functional.hardswish(x)
+
+    def with_rounded_sixth(x):
+        return (x * (x.float().clamp(-3, 3) * torch.tensor(1 / 6, dtype=dtype) + 0.5)).to(dtype)
+
+    assert check(record(hardswish, 3 * seeded(64, 256, dtype=dtype)), with_rounded_sixth, ref=hardswish)

@@ -20,8 +20,8 @@ FAULTS = {
     ),
     "leak": ("x.relu()", "x.maximum(x / 1000)", "should be exactly zero"),
     "loss": (
-        "(x + 20).logsumexp(-1).mean() - 25",
-        "1.02 * ((x + 20).logsumexp(-1).mean() - 25)",
+        "torch.nn.functional.cross_entropy(4 * x, x.argmax(-1))",
+        "torch.nn.functional.cross_entropy(4 * x, x.argmax(-1)) * 1.02",
         "too large on average",
     ),
     "tiny row": ("x * x.sigmoid()", "x * x.sigmoid() * (torch.arange(len(x)) < len(x) - 1)[:, None]", "last row"),

@@ -21,7 +21,7 @@ _FEWEST_ROWS = 8  # A correct kernel may round the variance of each row, and a f
 _MIN_UNCERTAINTY = 0.01  # as a standard deviation
 _MAX_UNCERTAINTY = 0.1
 _CHANCE_DEVIATIONS = 4
-_MAX_DISTANCE_FROM_WHOLE_EFFECT = 0.15  # A rounded constant may have an effect of any other size.
+_MAX_DISTANCE_FROM_WHOLE_EFFECT = 0.15  # Errors of another size have another cause.
 
 
 def variance_nudge(dtype: DType) -> InputNudge:

@@ -84,3 +84,12 @@ def test_a_reference_that_always_rounds_to_16_bits_makes_no_rounded_constant_a_f
     case = record(reference, seeded(64, 768, dtype=BFLOAT16), 1 + seeded(768, seed=1, dtype=BFLOAT16) / 4)
     rounded_reciprocal = torch.tensor(1 / 768, dtype=BFLOAT16).item()
     assert check(case, lambda x, weight: norm(x, weight, rounded_reciprocal), ref=reference)
+
+
+def test_another_rounded_constant_may_have_the_same_effect_as_the_fault():
+    def scaled_norm(x, scale=1 / 0.9):
+        return (torch.nn.functional.layer_norm(x.float(), (320,)) * scale).to(x.dtype)
+
+    rounded_scale = torch.tensor(1 / 0.9, dtype=BFLOAT16).item()
+    case = record(scaled_norm, seeded(64, 320, dtype=BFLOAT16))
+    assert check(case, lambda x: scaled_norm(x, rounded_scale), ref=scaled_norm)
