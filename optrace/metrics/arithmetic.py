@@ -20,6 +20,7 @@ class Arithmetic(NamedTuple):
 
     compute_dtype: str | None = None  # a float dtype that the case declares, or a kind of TF32 if that was allowed
     widest_input_dtype: str | None = None  # the most precise dtype among the float inputs
+    coarsest_input_eps: float = 0.0  # the largest eps among the float inputs of 16 bits or more
 
     def precision_of(self, dtype: DType) -> DType:
         """Return `dtype`, with the precision of `compute_dtype` if that is lower."""

@@ -56,7 +56,7 @@ class BadElements:
         pair, index = self._pair, self._worst_index
         values = f"got {_format_value(pair.actual[index])}, expected {_format_value(pair.expected[index])}"
         if not pair.shape:  # The output is a scalar, which `pair.actual` holds as a vector of one element.
-            return f"1 of 1 elements {adjective}: {values}"
+            return f"the value is {adjective}: {values}"
         return f"{self.describe_extent(adjective)}; worst at {list(index)}: {values}"
 
     def describe_extent(self, adjective: str) -> str:

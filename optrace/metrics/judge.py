@@ -25,6 +25,7 @@ _INTEGER_TYPE_OF_SAME_SIZE: dict[str, type[np.integer]] = {
 # Values that were truncated, and not rounded, lie half a step nearer to zero on average.
 _MAX_MEAN_STEPS_TOWARDS_ZERO = 0.125
 _MAX_COPIED_BYTES = 2**18  # Up to this size, whole copies of an array stay in the cache, and tiles gain nothing.
+_MOST_ELEMENTS_FOR_STEPS = 2**15  # For more elements, counting steps is no quicker than the full comparison.
 
 
 def judge(
@@ -79,14 +80,19 @@ def _max_error_if_nearly_identical(actual: Array, expected: Array, dtype: str | 
     if actual.tobytes() == expected.tobytes():
         return 0.0
     integer_type = _INTEGER_TYPE_OF_SAME_SIZE.get(own_dtype.name)
-    return _error_within_one_step(actual.ravel(), expected.ravel(), integer_type) if integer_type else None
+    if integer_type is None or actual.size > _MOST_ELEMENTS_FOR_STEPS:
+        return None
+    return _error_within_one_step(actual.ravel(), expected.ravel(), integer_type)
 
 
 def _error_within_one_step(actual: Array, expected: Array, integer_type: type[np.integer]) -> float | None:
     """Return the largest error if no float is over one step off and they were not truncated, or else None."""
     # A value that is nearer to zero than the expected one has a negative step.
     steps = actual.view(integer_type) - expected.view(integer_type)
-    if steps.max() > 1 or steps.min() < -1 or steps.sum() < -_MAX_MEAN_STEPS_TOWARDS_ZERO * steps.size:
+    if steps.max() > 1 or steps.min() < -1:
+        return None
+    # Truncation is a fault only in 16 bits. In float32, tensor cores truncate as they sum.
+    if actual.itemsize == 2 and steps.sum() < -_MAX_MEAN_STEPS_TOWARDS_ZERO * steps.size:
         return None
     with np.errstate(all="ignore"):
         max_error = float(np.abs(np.subtract(actual, expected, dtype=np.float32)).max())

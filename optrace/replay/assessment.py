@@ -55,7 +55,7 @@ from optrace.runtime.layers import is_layer_case
 from optrace.store.case import Case
 
 ONLY_REPRODUCES_NOTE = "a function was compared with its own results: that shows only that it reproduces them"
-_ADVICE_TO_PASS_A_REFERENCE = "pass --ref to judge by a result in float64"
+_ADVICE_TO_PASS_A_REFERENCE = "pass --ref (ref= in Python) to judge by a result in float64"
 _ADVICE_IF_REFERENCE_REFUSES_DOUBLE = "the --ref gave no result for float64 inputs, by which to judge"
 _SUMS_IN_16_BITS_REASON = (
     "the framework's own CPU kernel keeps its sums in 16 bits, so it cannot be held to a precise result"

@@ -36,7 +36,7 @@ def test_layout_does_not_change_the_result(arrange, criteria):
 
 def test_scalars():
     assert judge(np.array(1.0000001, np.float32), np.array(1.0, np.float32))
-    assert judge(np.array(3), np.array(4)).reason == "1 of 1 elements wrong: got 3, expected 4"
+    assert judge(np.array(3), np.array(4)).reason == "the value is wrong: got 3, expected 4"
 
 
 @pytest.mark.parametrize("criteria", [None, {"exact": 0}, {"diff1": 0}, {"atol": 0.5}, {"ulp": 0}], ids=str)

@@ -41,12 +41,16 @@ def judge_arrays_of_bits(
 ) -> Comparison:
     """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
     # The context has functions that give more arrays to judge by: the reference's result in float64, perhaps after a
-    # slight change of the inputs (a `nudge`), the recorded result, and the kernel's result on changed inputs. Those
-    # arrays must be converted too.
+    # slight change of the inputs (a `nudge`), the recorded result, the kernel's result on changed inputs, and the inputs.
+    # Those arrays must be converted too.
     numeric_context = context._replace(
         run_in_float64=lambda nudge: _as_numbers_or_none(context.run_in_float64(nudge)),
         recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),
         kernel_result=lambda nudge: _as_numbers_or_none(context.kernel_result(nudge)),
+        inputs_of_same_shape=lambda: [
+            float_input._replace(values=_as_numbers(float_input.values))
+            for float_input in context.inputs_of_same_shape()
+        ],
     )
     if actual.dtype.names or expected.dtype.names:
         actual_dtype, expected_dtype = _true_dtype(actual), _true_dtype(expected)

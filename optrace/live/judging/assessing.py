@@ -8,13 +8,16 @@ changed.
 
 import ctypes
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from optrace.live.live_values import read_values
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.tolerance import rounding_limits
-from optrace.metrics.reruns.output_context import OutputContext
+from optrace.metrics.reruns.output_context import FloatInput, OutputContext
+from optrace.metrics.rounding import dtype_of
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.nodes import leaf_nodes, tag_of
@@ -70,11 +73,13 @@ _GO_ON_WITHOUT_FLOAT64 = _STOP_AT_ANY_REQUEST._replace(run_in_float64=lambda cha
 _DEFAULT_RULES = JudgingRules()
 
 
-def passes_without_extra_runs(actual: Any, expected: Any, looks_for_notes: bool) -> bool:
+def passes_without_extra_runs(
+    actual: Any, expected: Any, similar_inputs: dict[str, Any], looks_for_notes: bool
+) -> bool:
     """Return whether the judge passes a framework's tensor with no extra run and no note for the user.
 
     False does not mean that the tensor is wrong. Only the part of the judge that compares values is asked, which saves
-    making a case and a trial.
+    making a case and a trial. `similar_inputs` has, by name, the call's float inputs of the same shape.
 
     Even for a close float32 result, the judge may ask for a run in float64, to note whether the kernel has more
     rounding error than the expected result. Unless `looks_for_notes` is set, the judge must go on without that run.
@@ -82,12 +87,19 @@ def passes_without_extra_runs(actual: Any, expected: Any, looks_for_notes: bool)
     pair = OutputPair("result", observe_tensor(actual), observe_tensor(expected))
     is_near_enough = not looks_for_notes and _has_harmless_noise(pair.actual.array, pair.expected.array)
     context = _GO_ON_WITHOUT_FLOAT64 if is_near_enough else _STOP_AT_ANY_REQUEST
+    if similar_inputs:
+        context = context._replace(inputs_of_same_shape=partial(_read_inputs, similar_inputs))
     try:
         verdict = judge_values([pair], _DEFAULT_RULES, context_of=lambda name: context)
     except _ExtraRunWanted:
         return False
     # A pass "could hardly fail" if the expected values are trivial. The user is told of that, as of a note.
     return verdict.passed and not (verdict.notes or verdict.could_hardly_fail)
+
+
+def _read_inputs(live_by_name: dict[str, Any]) -> list[FloatInput]:
+    arrays = {name: read_values(live) for name, live in live_by_name.items()}
+    return [FloatInput(name, dtype_of(array.dtype), array) for name, array in arrays.items()]
 
 
 @np.errstate(all="ignore")  # The program may have made NumPy's warnings into errors.

@@ -19,6 +19,7 @@ from optrace.live.judging.layout import InputLayout
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.live.live_values import allows_raw_access
 from optrace.metrics.default.tolerance import is_float32_or_wider, rounding_limits
+from optrace.metrics.reruns.small_changes import MAX_SMALL_CHANGE
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.protocols import DeviceWatching
 from optrace.model.record import JsonNode, Tensor
@@ -32,8 +33,8 @@ from optrace.runtime.types import type_cache
 # without any remark. "a pass": values that it would pass, perhaps with a note that they have more rounding error than
 # the expected ones.
 Closeness: TypeAlias = Literal["same bits", "no doubt", "a pass"]
-# A test takes the actual and the expected live tensor, and then their addresses.
-_TensorTest: TypeAlias = Callable[[Any, Any, int, int], bool]
+# A test takes the runs of a call, the actual and the expected live tensor, and then the addresses of those two.
+_TensorTest: TypeAlias = Callable[[CallRuns, Any, Any, int, int], bool]
 
 # This limit on the mean relative error is a fraction of the dtype's eps. Two 16-bit results that were each rounded once
 # differ in few elements. A kernel that truncates changes half of them.
@@ -54,8 +55,8 @@ def passes_quick_check(runs: CallRuns, actual: FunctionRun, expected: FunctionRu
         return False
     if actual.result is None and not runs.groups_written_by_program:
         return False  # There is nothing to compare, which is no pass.
-    are_close_tensors = _are_close_single_tensors(layout, actual, expected, closeness)
-    if not (are_close_tensors or _have_close_results(layout, actual, expected, closeness)):
+    are_close_tensors = _are_close_single_tensors(runs, actual, expected, closeness)
+    if not (are_close_tensors or _have_close_results(runs, actual, expected, closeness)):
         return False
     # Compare the inputs. A group in neither list has, in both runs, the bits that the program's own run left in it.
     for number in actual.groups_differing_from_program + expected.groups_differing_from_program:
@@ -64,14 +65,14 @@ def passes_quick_check(runs: CallRuns, actual: FunctionRun, expected: FunctionRu
             index, *other_indices = group.members
             if other_indices or not group.is_declared_written:
                 return False
-            if not tensors_pass_quick_check(actual.input_tensors[index], expected.input_tensors[index], closeness):
+            if not tensors_pass_quick_check(
+                runs, actual.input_tensors[index], expected.input_tensors[index], closeness
+            ):
                 return False
     return True
 
 
-def _are_close_single_tensors(
-    layout: InputLayout, actual: FunctionRun, expected: FunctionRun, closeness: Closeness
-) -> bool:
+def _are_close_single_tensors(runs: CallRuns, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
     """Return whether each run gave just one tensor, which is not an input, and the two are close.
 
     This is the usual case, and takes a third of the time of `_have_close_results`.
@@ -85,12 +86,12 @@ def _are_close_single_tensors(
     key, address = type_info.key_and_address_of(live)
     expected_key, expected_address = type_info.key_and_address_of(expected_live)
     test = _tests.get((key, expected_key, closeness))
-    if test is None or index_of_input_at(address, layout, actual) is not None:
+    if test is None or index_of_input_at(address, runs.layout, actual) is not None:
         return False
-    return test(live, expected_live, address, expected_address)
+    return test(runs, live, expected_live, address, expected_address)
 
 
-def _have_close_results(layout: InputLayout, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
+def _have_close_results(runs: CallRuns, actual: FunctionRun, expected: FunctionRun, closeness: Closeness) -> bool:
     """Return whether two runs returned close tensors in equal structures, and stored such in their arguments."""
     actual_scanner, expected_scanner = ArgumentScanner(), ArgumentScanner()
     outputs, expected_outputs = actual.result, expected.result
@@ -105,7 +106,7 @@ def _have_close_results(layout: InputLayout, actual: FunctionRun, expected: Func
         return False
     for position, (key, expected_key) in enumerate(keys):
         live, expected_live, address = tensors[position], expected_tensors[position], actual_scanner.addresses[position]
-        index = index_of_input_at(address, layout, actual)
+        index = index_of_input_at(address, runs.layout, actual)
         if index is not None:  # The result is an input. The caller compares the inputs' values.
             if live is not actual.input_tensors[index] or expected_live is not expected.input_tensors[index]:
                 return False
@@ -113,7 +114,7 @@ def _have_close_results(layout: InputLayout, actual: FunctionRun, expected: Func
         test = _tests.get((key, expected_key, closeness)) or _tests.put(
             (key, expected_key, closeness), _choose_test(live, expected_live, closeness)
         )
-        if not test(live, expected_live, address, expected_scanner.addresses[position]):
+        if not test(runs, live, expected_live, address, expected_scanner.addresses[position]):
             return False
     return True
 
@@ -172,11 +173,11 @@ def have_same_form(first: Any, second: Any) -> bool:
     return forms[0] == forms[1]
 
 
-def tensors_pass_quick_check(actual: Any, expected: Any, closeness: Closeness) -> bool:
+def tensors_pass_quick_check(runs: CallRuns, actual: Any, expected: Any, closeness: Closeness) -> bool:
     """Return whether a live tensor is clearly as close to the expected one as `closeness` demands."""
     scanner = ArgumentScanner()
     scanner.scan((actual, expected))
-    return _choose_test(actual, expected, closeness)(actual, expected, *scanner.addresses)
+    return _choose_test(actual, expected, closeness)(runs, actual, expected, *scanner.addresses)
 
 
 def _choose_test(actual: Any, expected: Any, closeness: Closeness) -> _TensorTest:
@@ -209,7 +210,7 @@ def _leave_to_judge(*_: Any) -> bool:
 
 
 def _is_near_on_host(
-    size: int, closeness: Closeness, actual: Any, expected: Any, address: int, expected_address: int
+    size: int, closeness: Closeness, runs: CallRuns, actual: Any, expected: Any, address: int, expected_address: int
 ) -> bool:
     """Return whether two tensors of `size` bytes have the same bits, or the judge passes their values at once."""
     if not (address and expected_address):
@@ -217,12 +218,12 @@ def _is_near_on_host(
     if not compare_memory(address, expected_address, size):
         return True
     return closeness != "same bits" and passes_without_extra_runs(
-        actual, expected, looks_for_notes=closeness == "no doubt"
+        actual, expected, runs.inputs_of_shape(expected.shape), looks_for_notes=closeness == "no doubt"
     )
 
 
 def _is_near_on_device(
-    adapter: DeviceWatching, dtype: DType, closeness: Closeness, actual: Any, expected: Any, *_: int
+    adapter: DeviceWatching, dtype: DType, closeness: Closeness, runs: CallRuns, actual: Any, expected: Any, *_: int
 ) -> bool:
     """Return whether each error, and the mean error, are far below all the limits of the judge."""
     if adapter.have_same_bits(actual, expected):
@@ -242,4 +243,17 @@ def _is_near_on_device(
         errors.largest_relative_error <= max_relative_error
         and errors.mean_relative_error <= max_mean_relative_error
         and errors.largest_error < 1
+        and not _may_be_small_change(adapter, runs, expected)
     )
+
+
+def _may_be_small_change(adapter: DeviceWatching, runs: CallRuns, expected: Any) -> bool:
+    """Return whether a result on a device is near one of the inputs. The judge then looks at the change itself."""
+    result = adapters.describe(expected)
+    for live in runs.inputs_of_shape(result.shape).values():
+        tensor = adapters.describe(live)
+        is_comparable = (tensor.device, tensor.dtype) == (result.device, result.dtype)
+        # The judge's limit is on the median change, and the mean may be larger.
+        if is_comparable and adapter.relative_errors(live, expected).mean_relative_error < 2 * MAX_SMALL_CHANGE:
+            return True
+    return False

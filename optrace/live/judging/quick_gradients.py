@@ -54,7 +54,9 @@ def gradients_pass_quick_check(runs: CallRuns, run_kernel: RunMaker, run_trusted
         # The kernel's backward pass must not have changed the gradients that it was given.
         and all(have_same_values(output_gradients[name], trusted_output_gradients[name]) for name in output_gradients)
         and gradients.keys() == expected_gradients.keys()
-        and all(tensors_pass_quick_check(gradients[name], expected_gradients[name], _CLOSENESS) for name in gradients)
+        and all(
+            tensors_pass_quick_check(runs, gradients[name], expected_gradients[name], _CLOSENESS) for name in gradients
+        )
     )
 
 

@@ -24,6 +24,7 @@ from optrace.live.live_values import adapter_for, allows_raw_access, copy_values
 from optrace.model.elements import Array
 from optrace.model.errors import Unsupported
 from optrace.model.protocols import Copyable
+from optrace.replay.checking.observation import is_read_float_of_shape
 from optrace.runtime import adapters
 from optrace.runtime.rows.live import read_rows, write_rows
 from optrace.store.case import Case
@@ -189,6 +190,11 @@ class CallRuns:
                 self.inputs, run.input_tensors, run.result, run.stored_in_arguments
             )
         return run.described_outputs
+
+    def inputs_of_shape(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """Return, by name, a live tensor with the values before the call of each float input of this shape."""
+        inputs = zip(self.layout.names, self.layout.descriptions, self._values_before, strict=True)
+        return {name: live for name, tensor, live in inputs if is_read_float_of_shape(tensor, shape)}
 
     def case_of(self, run: FunctionRun) -> Case:
         """Return a test case with the inputs from before the call, and with this run's outcome.

@@ -8,4 +8,5 @@
 | `small_faults`   | Checks a result that has passed for faults that are smaller than the allowed errors     |
 | `repeated_bias`  | Finds one of those faults: a scalar, such as a loss, that is off on nearby inputs too   |
 | `leaks`          | Finds another: small values where a mask or a ReLU should give exact zeros              |
+| `small_changes`  | Finds another: a wrong change, in an op that only changes an input a little             |
 """

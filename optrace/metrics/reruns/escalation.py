@@ -35,6 +35,7 @@ from optrace.metrics.explicit import can_reject_large_errors
 from optrace.metrics.judge import judge, judge_pair
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed, judge_by_probing_kernel, judge_by_probing_reference
+from optrace.metrics.reruns.small_changes import check_small_change
 from optrace.metrics.reruns.small_faults import (
     check_against_float64_result,
     check_for_leak,
@@ -88,6 +89,8 @@ def judge_with_escalation(
         comparison = _review(pair, comparison, context)
         if comparison:
             comparison = check_for_leak(pair, comparison, context)
+        if comparison:
+            comparison = check_small_change(pair, comparison, context)
     may_have_16_bits = actual.itemsize == 2 or dtype is not None
     if comparison and may_have_16_bits and leans_towards_zero(actual, expected, ulps):
         return check_for_shrunk_values(ArrayPair(actual, expected, dtype, context.arithmetic), comparison, context)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from optrace.metrics.arithmetic import PLAIN_ARITHMETIC, Arithmetic
 from optrace.metrics.default.nudges import InputNudge
+from optrace.model.dtypes import DType
 from optrace.model.elements import Array
 
 # Such a function returns the reference's result in float64, with this nudge or with none. It returns None if the
@@ -15,6 +16,15 @@ from optrace.model.elements import Array
 RunInFloat64: TypeAlias = Callable[[InputNudge | None], Array | None]
 # Such a function returns one output of an op on changed inputs, or None if the op gives no result for them.
 RunOnChangedInputs: TypeAlias = Callable[[InputNudge], Array | None]
+
+
+class FloatInput(NamedTuple):
+    """One float input of a call, with the values that it had before the call."""
+
+    name: str
+    dtype: DType
+    values: Array
+    is_written: bool = False  # whether the output that is being judged is this input, after the call
 
 
 class OutputContext(NamedTuple):
@@ -25,3 +35,4 @@ class OutputContext(NamedTuple):
     arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: RunOnChangedInputs = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
+    inputs_of_same_shape: Callable[[], list[FloatInput]] = list  # the float inputs that have the output's shape

@@ -66,15 +66,17 @@ def judge_call(
         # A kernel that does nothing would pass too.
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", could_hardly_fail=True)
     outputs = {pair.name: pair.actual for pair in pairs}
-    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float)  # the dtypes that a right kernel may round to
+    # These are the dtypes that a right kernel may round to.
+    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float, inputs.coarsest_eps)
 
     def context_of(name: str) -> OutputContext:
         """Return other versions of one output, from which the comparison learns how much error rounding makes."""
         return OutputContext(
-            run_in_float64=lambda nudge: _corresponding_array(outputs[name], actual, precise(nudge)),
-            recorded_result=lambda: _corresponding_array(outputs[name], actual, recorded()),
+            run_in_float64=lambda nudge: _corresponding_array(name, outputs[name], actual, precise(nudge)),
+            recorded_result=lambda: _corresponding_array(name, outputs[name], actual, recorded()),
             arithmetic=arithmetic,
-            kernel_result=lambda nudge: _corresponding_array(outputs[name], actual, nudged_kernel(nudge)),
+            kernel_result=lambda nudge: _corresponding_array(name, outputs[name], actual, nudged_kernel(nudge)),
+            inputs_of_same_shape=lambda: inputs.possible_starts_of(name, outputs[name]),
         )
 
     verdict = judge_values(pairs, rules, inputs.coarsest_float, context_of)
@@ -126,13 +128,14 @@ def _is_scratch(output: ObservedValue) -> bool:
     return output.declared_in_case is not None and output.declared_in_case.role == "scratch"
 
 
-def _corresponding_array(output: ObservedValue, actual: ObservedCall, observation: ObservedCall | None) -> Array | None:
+def _corresponding_array(
+    name: str, output: ObservedValue, actual: ObservedCall, observation: ObservedCall | None
+) -> Array | None:
     """Return the values that correspond, in another observation of the same call, to one of the outputs of `actual`."""
     if observation is None:
         return None
-    for name, changed_input in observation.changed_inputs.items():
-        if actual.changed_inputs.get(name) is output:
-            return changed_input.array
+    if name in observation.changed_inputs:
+        return observation.changed_inputs[name].array
     with suppress(FormMismatch):
         for pair in pair_results(actual, observation) + pair_stored_tensors(actual, observation):
             if pair.actual is output:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from optrace.metrics.reruns.output_context import FloatInput
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
@@ -87,5 +88,29 @@ class CallInputs:
         """The name of the most precise float dtype among the inputs, if there is one."""
         return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
 
+    @property
+    def coarsest_eps(self) -> float:
+        """The largest eps among the float inputs of 16 bits or more, or zero. Nothing is computed in fewer bits."""
+        dtypes = (DTYPES[name] for name in self._float_dtypes())
+        return max((dtype.eps for dtype in dtypes if dtype.size >= 2), default=0.0)
+
+    def possible_starts_of(self, output_name: str, output: ObservedValue) -> list[FloatInput]:
+        """Return each input that the op may only have changed a little to give this output.
+
+        If the output is an input that the call has written to, only that input counts.
+        """
+        candidates = {output_name: self.tensors[output_name]} if output_name in self.tensors else self.tensors
+        return [
+            FloatInput(name, DTYPES[tensor.dtype], self.values_before(name), name == output_name)
+            for name, tensor in candidates.items()
+            if output.array is not None and is_read_float_of_shape(tensor.cut_to_touched_rows, output.array.shape)
+        ]
+
     def _float_dtypes(self) -> list[str]:
         return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].is_float_or_complex]
+
+
+def is_read_float_of_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Return whether an input has this shape, and has real floats of 16 bits or more that the op reads."""
+    dtype = DTYPES[tensor.dtype]
+    return tensor.shape == shape and dtype.kind == "float" and dtype.size >= 2 and tensor.role not in ("out", "scratch")

@@ -40,6 +40,16 @@ def test_right_gradients_stay_on_the_device_too(sim, monkeypatch, swap):
     assert [failure.is_in_backward for failure in wrong.failures] == [True]
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "pass"), (0.5, "fail")])
+def test_a_small_step_on_a_device_is_judged_at_its_own_size(sim, factor, status):
+    torch.manual_seed(0)
+    weight, grad = torch.randn(2, 128, 256).to(sim)
+    step = optrace.op("step")(lambda weight, grad: weight.sub_(1e-7 * grad))
+    with optrace.watch(kernels("step", lambda weight, grad: weight.add_(grad, alpha=-1e-7 * factor))) as results:
+        step(weight, 3 * grad)
+    assert results.counts == {status: 1}
+
+
 def spoil(expected, fault, eps):
     actual = expected.double()
     if fault == "scaled":
