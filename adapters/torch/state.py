@@ -81,10 +81,9 @@ def compute_dtype(record: Record, device: str) -> str | None:
     """Return the precision below float32 in which the call's matrix products or convolutions may run on this device."""
     recorded = record.state.get("torch", {}).get("fp32_precision", {})
     device_type = device.partition(":")[0]
-    autocast_dtypes = record.state.get("torch", {}).get("autocast", {})
     # Under autocast a module multiplies in 16 bits, even if its result is float32.
-    if autocast_dtypes and _is_module_that_multiplies(record):
-        return "bfloat16" if "bfloat16" in autocast_dtypes.values() else "float16"
+    if (cast_dtype := autocast_dtype(record)) and _is_module_that_multiplies(record):
+        return cast_dtype
     # `torch.set_float32_matmul_precision` is meant for all devices, and also writes oneDNN's (mkldnn's) setting.
     backend = "cuda" if device_type == "cuda" else "mkldnn"
     for op_kind in _possible_op_kinds(record):
@@ -92,6 +91,18 @@ def compute_dtype(record: Record, device: str) -> str | None:
         if precision in _PRECISION_DTYPES and (device_type != "cpu" or _has_cpu_support(precision)):
             return _PRECISION_DTYPES[precision]
     return None
+
+
+def autocast_dtype(record: Record) -> str | None:
+    """Return the dtype to which autocast cast the factors of the call's matrix products, if it may have any."""
+    dtype_by_device = record.state.get("torch", {}).get("autocast", {})
+    if not dtype_by_device or namespace_of(record.op) in BUILTIN_NAMESPACES:  # Autocast has run before a built-in op.
+        return None
+    shapes = [tensor.shape for tensor in record.tensors.values() if len(tensor.shape) >= 2]
+    # Two tensors of one shape are seldom factors. More often they are added, as a residual is.
+    if len(shapes) < 2 or shapes == [shapes[0]] * 2:
+        return None
+    return "bfloat16" if "bfloat16" in dtype_by_device.values() else "float16"
 
 
 def _is_module_that_multiplies(record: Record) -> bool:

@@ -39,6 +39,7 @@ from .layers.graph_calls import graph_calls as graph_calls
 from .plain_values import packer as packer
 from .plain_values import unpack as unpack
 from .plain_values import vouches_for as vouches_for
+from .state import autocast_dtype as autocast_dtype
 from .state import compute_dtype as compute_dtype
 from .state import restore as restore
 from .state import snapshot as snapshot

@@ -3,7 +3,7 @@
 A dtype's `size` counts bytes. Its `eps` is the distance from 1 to its next value, so a larger `eps` is less precise.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from optrace.model.dtypes import DTYPES, DType, dtype_named
 
@@ -20,7 +20,19 @@ class Arithmetic(NamedTuple):
 
     compute_dtype: str | None = None  # a float dtype that the case declares, or a kind of TF32 if that was allowed
     widest_input_dtype: str | None = None  # the most precise dtype among the float inputs
-    coarsest_input_eps: float = 0.0  # the largest eps among the float inputs of 16 bits or more
+    half_input_dtype: str | None = None  # the least precise 16-bit dtype among the inputs
+    autocast_dtype: str | None = None  # the 16-bit dtype to which the framework casts the factors of matrix products
+    has_16_bit_products: bool = False  # whether `compute_dtype` is set only because matrices are multiplied in it
+
+    @property
+    def product_dtype(self) -> DType | None:
+        """The 16-bit dtype in which the call may multiply matrices, if there is one."""
+        name = self.autocast_dtype or self.half_input_dtype
+        return DTYPES[name] if name else None
+
+    def with_16_bit_products(self) -> Self:
+        """Return the arithmetic of an output that has the errors of matrix products in `product_dtype`."""
+        return self._replace(compute_dtype=self.autocast_dtype or self.half_input_dtype, has_16_bit_products=True)
 
     def precision_of(self, dtype: DType) -> DType:
         """Return `dtype`, with the precision of `compute_dtype` if that is lower."""
@@ -35,9 +47,12 @@ class Arithmetic(NamedTuple):
     def may_sum_in_16_bits(self, dtype: DType) -> bool:
         """Return whether the running sums of an output of `dtype` may be kept in 16 bits.
 
-        That is so if the case declares a 16-bit dtype that is no more precise than the output's.
+        That is so if the case declares a 16-bit dtype that is no more precise than the output's. Matrix products in 16
+        bits, as under autocast, still keep their sums in float32.
         """
         if self.compute_dtype in (None, *TFLOAT32_KINDS) or not dtype.is_float_or_complex:
+            return False
+        if self.autocast_dtype or self.has_16_bit_products:
             return False
         declared = dtype_named(str(self.compute_dtype))
         return declared.size == 2 and declared.eps >= dtype.eps

@@ -89,6 +89,7 @@ class ArrayPair:
         self.expected: Array = expected if actual.ndim else expected[np.newaxis]
         actual_dtype, expected_dtype = dtype_of(actual.dtype), dtype_of(expected.dtype)
         self.dtype = dtype_named(dtype) if dtype else _less_precise(actual_dtype, expected_dtype)
+        self.arithmetic = arithmetic
         self.compute_precision = arithmetic.precision_of(self.dtype)
         self.may_sum_in_16_bits = arithmetic.may_sum_in_16_bits(self.dtype)
         input_dtype_name = arithmetic.widest_input_dtype

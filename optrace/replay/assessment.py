@@ -45,6 +45,7 @@ from optrace.replay.op_knowledge import (
     declared_compute_dtype,
     is_known_to_sum_coarsely,
     promises_new_tensors,
+    recorded_autocast_dtype,
     recorded_launch_dtypes,
     with_equivalent_answers,
     without_device_differences,
@@ -331,6 +332,7 @@ class Assessment:
             wants_error_maps=self.options.wants_error_maps,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, launch_dtypes),
+            autocast_dtype=recorded_autocast_dtype(record),
             advice_if_maybe_rounding=_ADVICE_IF_REFERENCE_REFUSES_DOUBLE
             if self.reference
             else _ADVICE_TO_PASS_A_REFERENCE,

@@ -7,6 +7,7 @@ not compared.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -21,6 +22,7 @@ from optrace.model.record import Record, Tensor
 from optrace.replay.checking.matching import FormMismatch, OutputPair, pair_results
 from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.checking.ties import with_tied_indices_replaced
+from optrace.replay.checking.ties_at_cut import with_ties_at_cut_reordered
 from optrace.runtime import adapters
 from optrace.runtime.adapters.launch_precision import launch_dtypes_in
 
@@ -50,6 +52,16 @@ def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: It
         ):
             declared.append(allowed)
     return max(declared, key=_eps_of, default=None)
+
+
+def recorded_autocast_dtype(record: Record) -> str | None:
+    """Return the 16-bit dtype to which the call's framework cast the factors of its matrix products, if it did."""
+    for framework in record.state:  # `state` has the settings of each framework that were not at their defaults.
+        with suppress(Unsupported):  # The recorded framework is not installed, and the case runs in another one.
+            adapter = adapters.autocasting(framework)
+            if adapter and (dtype := adapter.autocast_dtype(record)):
+                return dtype
+    return None
 
 
 def recorded_launch_dtypes(record: Record) -> set[str]:
@@ -149,7 +161,9 @@ def with_equivalent_answers(record: Record, pairs: list[OutputPair], inputs: Cal
     # The pairs begin with the tensors that the call returned. Changed inputs follow.
     result_count = len(find_tagged(record.outcome.result, "tensor")) if record.outcome else 0
     pairs = _with_equivalents_from_adapters(record, pairs[:result_count], inputs) + pairs[result_count:]
-    return pairs if _asks_for_stable_order(record) else with_tied_indices_replaced(record.op, pairs, inputs)
+    if _asks_for_stable_order(record):
+        return pairs
+    return [with_ties_at_cut_reordered(pair, inputs) for pair in with_tied_indices_replaced(record.op, pairs, inputs)]
 
 
 def _asks_for_stable_order(record: Record) -> bool:

@@ -5,20 +5,47 @@ allocations, such as `empty_like` and `new_empty`, call these kernels, from any 
 custom ops. A dispatch mode would miss some of those, and would change the paths that PyTorch and its compiler take.
 """
 
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
+_lock = threading.Lock()
+_open_block_counts: Counter[str] = Counter()  # by the type of device
+_wrapped_kernels: dict[str, ExitStack] = {}  # Closing a stack gives that type of device its own kernels back.
+
 
 @contextmanager
 def filling_allocations(device: str, byte: int) -> Iterator[None]:
-    """Fill each tensor that is allocated on this kind of device with `byte`, until the `with` block ends."""
-    dispatch_key = torch._C._dispatch_key_for_device(torch.device(device).type)
+    """Fill each tensor that is allocated on this kind of device with `byte`, until the `with` block ends.
+
+    Blocks that overlap share the first one's wrappers and its byte. A wrapper around a wrapper would crash the process
+    under a dispatch mode, where PyTorch calls the newest Python kernel of an op in place of any older one.
+    """
+    device_type = torch.device(device).type
+    with _lock:
+        if not _open_block_counts[device_type]:
+            _wrapped_kernels[device_type] = ExitStack()
+            _wrapped_kernels[device_type].enter_context(_wrapping_kernels(device_type, byte))
+        _open_block_counts[device_type] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_block_counts[device_type] -= 1
+            if not _open_block_counts[device_type]:
+                _wrapped_kernels.pop(device_type).close()
+
+
+@contextmanager
+def _wrapping_kernels(device_type: str, byte: int) -> Iterator[None]:
+    dispatch_key = torch._C._dispatch_key_for_device(device_type)
     wrappers = {"empty.memory_format": _allocate, "empty_strided": _allocate, "resize_": _resize}
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns when a kernel is replaced.

@@ -2,7 +2,7 @@
 
 A *dispatch mode* is an object, on a stack of each thread, to which PyTorch's dispatcher hands each op. An *overload* is
 one signature of an op, such as `aten.add.Tensor`. A `Recorder` is the object of optrace that runs a call and records
-it. Dynamo is the part of `torch.compile` that traces code.
+it.
 """
 
 import sys
@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, _dispatch_tls_set_dispatch_key_excluded
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from optrace.adapter_api import report_missed_calls
 from optrace.model.protocols import Op, Recorder
 
+from ..modes import UntracedMode
 from ..schemas import op_of, randomness_switches
 from .origin import find_caller_and_module
 from .unseen import patch_compiled_kernel_runners
@@ -60,7 +59,7 @@ class _OverloadInfo:
 _info_by_overload_id: dict[int, _OverloadInfo] = {}  # An id is quicker to hash than an overload.
 
 
-class _RecordingMode(TorchDispatchMode):
+class _RecordingMode(UntracedMode):
     """The dispatch mode that hands each op to the last of its `recorders`.
 
     The mode keeps the recorders itself, because autograd's threads inherit the mode but no context variable.
@@ -76,11 +75,6 @@ class _RecordingMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         """Return True, so that compiled functions stay compiled while the mode is on."""
         return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Return False. Otherwise PyTorch would wrap `__torch_dispatch__` in slow code that imports Dynamo."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         """Run the overload `func`, through the recorder if the call may be recorded."""
@@ -112,11 +106,6 @@ class _RecordingMode(TorchDispatchMode):
             return func._op(*args, **kwargs)  # `_op` is the C++ function behind the overload.
         caller, module_path = find_caller_and_module(sys._getframe().f_back)
         return self.recorders[-1].call(op, func._op, args, kwargs, caller, module_path)
-
-
-# Dynamo must not trace the mode. Marking the code prevents that at no cost per op, unlike PyTorch's own wrapper.
-_SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-set_code_exec_strategy(_RecordingMode.__torch_dispatch__.__code__, _SKIP_WITH_CALLEES)
 
 
 def _is_distributed_wrapper(cls: type) -> bool:

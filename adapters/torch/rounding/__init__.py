@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .float32 import PlainFloat32Kernel
+from .other_truths import Float32Constants, WithoutFloat32
+from .products import RoundedProducts, SimulatedAutocast
 from .sixteen_bits import SimulatedRounding
 from .thresholds import NoisyThresholds
 from .variances import WrongVarianceDivisor
@@ -15,14 +17,28 @@ from .variances import WrongVarianceDivisor
 def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
     """Return a context manager in which PyTorch's ops have the errors that `request` asks for, drawn from its `seed`.
 
-    If the request's `kind` is "rounding", intermediate values get the rounding errors of its `dtype`. If the kind is
-    "thresholds", only the values that are compared or rounded get errors, and those errors are large. If it is
-    "variances", there is no rounding, and each variance is divided by one fewer than its number of values.
+    | The request's `kind` | What changes                                                                  |
+    |----------------------|-------------------------------------------------------------------------------|
+    | "rounding"           | Intermediate values get the rounding errors of the request's `dtype`          |
+    | "products"           | Only the factors and the results of matrix products get those errors          |
+    | "autocast"           | The values that autocast would keep in that dtype get those errors            |
+    | "thresholds"         | Only the values that are compared or rounded get errors, and those are large  |
+    | "variances"          | Each variance is divided by one fewer than its number of values               |
+    | "no float32"         | Steps that the function makes in float32 are made in float64                  |
+    | "float32 constants"  | A constant such as `1 - beta` is computed in float32                          |
     """
-    if request["kind"] == "variances":
-        return WrongVarianceDivisor(getattr(torch, request["dtype"]))
-    if request["kind"] == "thresholds":
-        return NoisyThresholds(request["seed"])
-    if request["dtype"] == "float32":
-        return PlainFloat32Kernel(request["seed"])
-    return SimulatedRounding(getattr(torch, request["dtype"]), request["seed"])
+    dtype, seed = getattr(torch, request["dtype"]), request["seed"]
+    match request["kind"]:
+        case "products":
+            return RoundedProducts(dtype, seed)
+        case "autocast":
+            return SimulatedAutocast(dtype, seed)
+        case "thresholds":
+            return NoisyThresholds(seed)
+        case "variances":
+            return WrongVarianceDivisor(dtype)
+        case "no float32":
+            return WithoutFloat32()  # type: ignore[no-untyped-call]
+        case "float32 constants":
+            return Float32Constants()  # type: ignore[no-untyped-call]
+    return PlainFloat32Kernel(seed) if dtype == torch.float32 else SimulatedRounding(dtype, seed)

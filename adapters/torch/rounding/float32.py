@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ..modes import UntracedMode
 from .steps import fits_in, float_tensors_in, formula_in_steps, generator_of_errors
 
 _EPS = torch.finfo(torch.float32).eps
@@ -28,7 +28,7 @@ _FUNCTIONS_THAT_CANCEL = {
 }  # fmt: skip
 
 
-class PlainFloat32Kernel(TorchDispatchMode):
+class PlainFloat32Kernel(UntracedMode):
     """A context in which PyTorch's ops have the errors of a plain float32 kernel. An odd seed reverses its sums."""
 
     def __init__(self, seed: int) -> None:

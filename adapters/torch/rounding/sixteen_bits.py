@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..modes import UntracedMode
 from .steps import fits_in, float_tensors_in, formula_in_steps, generator_of_errors
 
 _INTEGER_TYPES = {torch.float64: torch.int64, torch.float32: torch.int32}  # to read the bits of a float
@@ -30,7 +30,7 @@ _MARK = 0b10_1100_1101
 _MARK_MASK = 0b11_1111_1111
 
 
-class SimulatedRounding(TorchDispatchMode):
+class SimulatedRounding(UntracedMode):
     """A context in which PyTorch's ops have the rounding errors of `dtype`, drawn from `seed`.
 
     Some kernels also round their constants to the dtype, and others do not. An odd seed simulates the first kind.
@@ -49,7 +49,7 @@ class SimulatedRounding(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        is_from_16_bits = any(map(self._stands_for_16_bits, float_tensors_in((args, kwargs))))
+        is_from_16_bits = self._is_step_in_16_bits(float_tensors_in((args, kwargs)))
         if is_from_16_bits and (in_steps := formula_in_steps(op)):
             with self:
                 result = in_steps(*args, **kwargs)
@@ -63,12 +63,16 @@ class SimulatedRounding(TorchDispatchMode):
         for output in float_tensors_in(result):
             self._stands_for_16_bits_by_storage[output.untyped_storage()] = is_from_16_bits
             is_running_sum = name == "add" and output.dtype == torch.float32
-            if is_from_16_bits and output.dtype in _INTEGER_TYPES and not is_running_sum and not _writes_into_part(op):
+            if is_from_16_bits and not is_running_sum and not _writes_into_part(op):
                 self._add_error(output)
         if exact_mean is not None:
             variance, mean = result
             _limit_error_of_mean(variance, mean, exact_mean)
         return result
+
+    def _is_step_in_16_bits(self, inputs: list[Tensor]) -> bool:
+        """Return whether a kernel may round the result of a step that has these float inputs."""
+        return any(map(self._stands_for_16_bits, inputs))
 
     def _stands_for_16_bits(self, tensor: Tensor) -> bool:
         """Return whether the tensor is a copy of a 16-bit input of the function, or was computed from one."""
@@ -84,6 +88,8 @@ class SimulatedRounding(TorchDispatchMode):
 
     def _add_error(self, values: Tensor) -> None:
         """Move each value by up to half the gap between neighbouring 16-bit values, unless it needs no rounding."""
+        if values.dtype not in _INTEGER_TYPES:  # The function itself has rounded these values.
+            return
         limits = torch.finfo(self._dtype)
         integer_type = _INTEGER_TYPES[values.dtype]
         gaps = limits.eps * values.abs().log2().floor().exp2()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ..modes import UntracedMode
 from .steps import float_tensors_in, formula_in_steps, generator_of_errors
 
 _COMPARISONS = {"gt", "ge", "lt", "le", "sign", "sgn", "signbit", "copysign", "bucketize", "searchsorted"}
@@ -21,7 +21,7 @@ _CASTS = {"_to_copy", "convert_element_type"}
 _NOISE = 0.25
 
 
-class NoisyThresholds(TorchDispatchMode):
+class NoisyThresholds(UntracedMode):
     """A context in which the values that go into a threshold get large random errors, and no other values get any.
 
     A function gives its usual result in this context only if that result depends on no threshold.

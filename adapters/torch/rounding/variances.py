@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..modes import UntracedMode
 from .steps import float_tensors_in, formula_in_steps
 
 # A rounded constant can be mistaken for the fault if their effects on a variance differ by less than this share.
 _MIN_DIFFERENCE_FROM_ROUNDING = 0.2
 
 
-class WrongVarianceDivisor(TorchDispatchMode):
+class WrongVarianceDivisor(UntracedMode):
     """A context in which each variance, and each mean of squares, is divided by one fewer than its number of values.
 
     A correct kernel may round its constants to `dtype`, and that can have the same effect as the fault. So a variance

@@ -41,8 +41,8 @@ def judge_arrays_of_bits(
 ) -> Comparison:
     """Convert any arrays of bits to float32, and compare them at the precision of their true dtype."""
     # The context has functions that give more arrays to judge by: the reference's result in float64, perhaps after a
-    # slight change of the inputs (a `nudge`), the recorded result, the kernel's result on changed inputs, and the inputs.
-    # Those arrays must be converted too.
+    # slight change of the inputs (a `nudge`), the recorded result, the kernel's result on changed inputs, and the
+    # inputs. Those arrays must be converted too.
     numeric_context = context._replace(
         run_in_float64=lambda nudge: _as_numbers_or_none(context.run_in_float64(nudge)),
         recorded_result=lambda: _as_numbers_or_none(context.recorded_result()),

@@ -27,7 +27,7 @@ from optrace.model.elements import Array
 from optrace.model.errors import CaseError, Unsupported, UsageError
 from optrace.model.record import Record, StoredValues, Tensor
 from optrace.replay.calling.widening import can_widen
-from optrace.replay.checking.observation import ObservedCall, ObservedValue
+from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
 from optrace.replay.executor import Executor
 from optrace.replay.gradients.comparing import coarsest_eps, inputs_to_jitter
 from optrace.replay.gradients.jitter import TINY_STEP, jitter_lines
@@ -35,7 +35,7 @@ from optrace.replay.gradients.observing import ObservedGradients
 from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.reference import GradientReference, SmallChange
 from optrace.replay.gradients.request import GradientRequest
-from optrace.replay.op_knowledge import declared_compute_dtype
+from optrace.replay.op_knowledge import declared_compute_dtype, recorded_autocast_dtype
 from optrace.replay.options import FLOAT64_REFERENCE, ReplayOptions
 from optrace.replay.reference import Reference
 from optrace.replay.trial import Trial
@@ -98,6 +98,7 @@ class _DataCollector:
         self._gradient_reference = trial.gradient_reference()
         # This is a less precise dtype in which the case lets the kernel compute, or None.
         self._compute_dtype = declared_compute_dtype(trial.case.record, trial.options.device)
+        self._autocast_dtype = recorded_autocast_dtype(trial.case.record)  # the dtype of matrix products, or None
         self._files: values.ValueFiles = {}
 
     def collect(self, requests: list[GradientRequest]) -> ScriptData:
@@ -145,7 +146,8 @@ class _DataCollector:
             try:
                 answers[str(nudge)] = self._save(reference.run_in_double(nudge), nudge)
             except Unsupported:
-                break
+                if nudge is None or not nudge.is_simulated:  # A reference may refuse one simulation, and run another.
+                    break
         return answers
 
     def _nudges(self) -> list[InputNudge]:
@@ -153,7 +155,9 @@ class _DataCollector:
         record = self._case.record
         # Of a large tensor, a case may store only the rows that the call touches.
         tensors = [tensor.cut_to_touched_rows for _, tensor in record.all_tensors]
-        nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count))
+        inputs = CallInputs(record.tensors, self._case.read_input)
+        arithmetic = inputs.arithmetic(self._compute_dtype, self._autocast_dtype)
+        nudges = (nudge for tensor in tensors for nudge in nudges_for(DTYPES[tensor.dtype], tensor.count, arithmetic))
         return list(dict.fromkeys(nudges))
 
     def _gradient_answers(self, reference: GradientReference, request: GradientRequest) -> dict[str, SavedGradients]:
@@ -179,7 +183,7 @@ class _DataCollector:
         changes: list[SmallChange] = [*self._nudges()] if element_count <= _MOST_NUDGED_ELEMENTS else []
         if element_count <= _MOST_JITTERED_ELEMENTS:
             # Judging uses two sizes of step: a tiny one, and the eps of the least precise dtype in the call.
-            for step in (TINY_STEP, coarsest_eps(request, tensors, self._compute_dtype)):
+            for step in (TINY_STEP, coarsest_eps(request, tensors, self._compute_dtype or self._autocast_dtype)):
                 # A line is three jitters in one direction.
                 lines = jitter_lines(inputs_to_jitter(expected), step) if step >= TINY_STEP else []
                 changes += [jitter for line in lines for jitter in line]

@@ -19,7 +19,6 @@ from optrace.live.judging.layout import InputLayout
 from optrace.live.judging.runs import CallRuns, FunctionRun
 from optrace.live.live_values import allows_raw_access
 from optrace.metrics.default.tolerance import is_float32_or_wider, rounding_limits
-from optrace.metrics.reruns.small_changes import MAX_SMALL_CHANGE
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.protocols import DeviceWatching
 from optrace.model.record import JsonNode, Tensor
@@ -42,6 +41,8 @@ _MAX_MEAN_ERROR_IN_16_BITS = 0.05
 # This one, for float32 and float64, is a fraction of the limit on the largest relative error. Past it, in float32, the
 # judge would ask for a run in float64.
 _MAX_MEAN_ERROR_IN_WIDE_FLOATS = 0.09
+# If a result differs from an input by a smaller share than this, the limits above could hide a wrong change.
+_MAX_SMALL_CHANGE = 1 / 4
 
 # the test for each pair of an actual and an expected tensor, by their keys
 _tests: BoundedCache[tuple[CacheKey, CacheKey, Closeness], _TensorTest] = BoundedCache(4096)
@@ -253,7 +254,6 @@ def _may_be_small_change(adapter: DeviceWatching, runs: CallRuns, expected: Any)
     for live in runs.inputs_of_shape(result.shape).values():
         tensor = adapters.describe(live)
         is_comparable = (tensor.device, tensor.dtype) == (result.device, result.dtype)
-        # The judge's limit is on the median change, and the mean may be larger.
-        if is_comparable and adapter.relative_errors(live, expected).mean_relative_error < 2 * MAX_SMALL_CHANGE:
+        if is_comparable and adapter.relative_errors(live, expected).mean_relative_error < _MAX_SMALL_CHANGE:
             return True
     return False

@@ -25,6 +25,8 @@ _MAX_COUNTED_LOSS = 3  # A larger loss counts as this many steps, so that outlie
 _MIN_LIKELIHOOD_GAIN = 6
 FEWEST_ROUNDED_DOWN = 8  # To show truncation, this many values must be nearer to zero than correct rounding puts them.
 _LOSS_OF_FLOAT32 = 0.02  # A kernel's own arithmetic in float32 may change a value's loss by this much.
+_MAX_ERROR_BEFORE_8_BITS = 3 * DTYPES["bfloat16"].eps  # the mean relative error of a noisy result in bfloat16
+_CHANCE_DEVIATIONS = 3
 # If values are all whole although that is less likely than this, the op is meant to give whole numbers.
 _MIN_CHANCE_OF_ALL_WHOLE = 1e-4
 
@@ -46,6 +48,10 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
     losses = np.clip((sizes - np.abs(actual[is_counted])) / steps, -_MAX_COUNTED_LOSS, _MAX_COUNTED_LOSS)
     if losses.size < _FEWEST_DISTINCT_VALUES or not _MIN_MEAN_LOSS < losses.mean() < _MAX_MEAN_LOSS:
         return False
+    # If the values are a constant away from those of the dtype, as after an optimiser's step of a fixed size, then
+    # correct rounding too makes most of them smaller.
+    if (np.abs(actual[is_counted]) < round_to(sizes, dtype)).mean() < _MIN_MEAN_LOSS / 2:
+        return False
     if losses.std() > _MAX_DEVIATION_OF_LOSS:
         return False  # With this much other error, truncation cannot be told from a rounded constant.
     # Compare two models of the losses: they are constant (truncation), or proportional to the mantissa (a factor).
@@ -66,7 +72,7 @@ def is_exactly_truncated(actual: Array, float64_result: Array, dtype: DType) -> 
     sizes = np.abs(float64_result).astype(np.float64)
     is_normal = (sizes >= dtype.smallest_normal) & (sizes <= dtype.max)
     # A reference may round its result to the dtype even in a run in float64. That result cannot show truncation.
-    if _holds_exactly(dtype, sizes[is_normal]):
+    if holds_exactly(dtype, sizes[is_normal]):
         return False
     is_counted = is_normal & (sizes >= np.quantile(sizes[is_normal], 0.25))  # Small values have other errors too.
     sizes = sizes[is_counted]
@@ -91,13 +97,27 @@ def _is_loss_even(losses: Array, mantissas: Array) -> bool:
     return bool((np.abs(excesses) <= _MAX_UNEVENNESS_OF_LOSS * counts + 3 * losses.std() * np.sqrt(counts)).all())
 
 
+def has_too_many_flips(errors: Array, sizes: Array) -> bool:
+    """Return whether floats of 8 bits or fewer differ more often than errors before their last rounding explain.
+
+    Any one of them may flip to its neighbour. But on average they err only as much as they did before that rounding.
+    `errors` are distances from trusted values of the same dtype, and `sizes` has the absolute values of those.
+    """
+    is_counted = sizes >= max(float(np.median(sizes)), np.finfo(np.float32).tiny)
+    relative_errors = errors[is_counted] / sizes[is_counted]
+    flip_count = np.count_nonzero(relative_errors)
+    if flip_count < _FEWEST_DISTINCT_VALUES:
+        return False
+    return bool(relative_errors.mean() > _MAX_ERROR_BEFORE_8_BITS * (1 + _CHANCE_DEVIATIONS / flip_count**0.5))
+
+
 def find_narrower_dtype_used(actual: Array, expected: Array, dtype: DType) -> str | None:
     """Return a less precise dtype that holds all actual values exactly, but not the expected ones, or else None."""
     for name in ("bfloat16", "float16"):
         narrower = DTYPES[name]
         if narrower.eps <= dtype.eps:
             continue
-        if _holds_exactly(narrower, spread_sample(actual)) and _holds_exactly(narrower, actual):
+        if holds_exactly(narrower, spread_sample(actual)) and holds_exactly(narrower, actual):
             unrepresentable = np.unique(expected[round_to(expected, narrower) != expected])
             is_near = np.abs(actual - expected) <= gap_between_values(expected, narrower)
             if unrepresentable.size >= _FEWEST_DISTINCT_VALUES and is_near.mean() > 0.5:
@@ -105,7 +125,8 @@ def find_narrower_dtype_used(actual: Array, expected: Array, dtype: DType) -> st
     return None
 
 
-def _holds_exactly(dtype: DType, values: Array) -> bool:
+def holds_exactly(dtype: DType, values: Array) -> bool:
+    """Return whether rounding the values to the dtype changes none of them."""
     return np.array_equal(round_to(values, dtype), values)
 
 

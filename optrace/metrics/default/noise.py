@@ -333,8 +333,11 @@ class TileNoise:
             min_noise = accumulator_noise / 16
         else:
             return 0.0
-        # If even the most precise input has only 16 bits, a kernel may round its summands to that input's dtype.
-        if pair.widest_input_dtype.eps > pair.compute_precision.eps and pair.widest_input_dtype.size == 2:
+        # If even the most precise input has only 16 bits, a sum of products may round them to that input's dtype.
+        has_16_bit_inputs = (
+            pair.widest_input_dtype.eps > pair.compute_precision.eps and pair.widest_input_dtype.size == 2
+        )
+        if has_16_bit_inputs and self.only_sums_products:
             return rounding_limits(pair.widest_input_dtype).noise
         # Each element is divided by its allowed error, so that the largest values do not decide alone.
         summand_norm = float(np.linalg.norm((self.summand_sizes / self._allowed_errors).ravel()))

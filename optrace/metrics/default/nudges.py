@@ -9,7 +9,7 @@ by the relative change of the inputs.
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -22,9 +22,10 @@ _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax
 # As a share of the change that large nudges make, this is the error that float32 inside an op leaves in a prediction.
 _MAX_ERROR_OF_PREDICTION = 1e-5
 
-NudgeKind: TypeAlias = Literal[
-    "scale", "rounded scale", "signs", "shrink", "common factor", "rounding", "thresholds", "variances"
+_SimulatedKind: TypeAlias = Literal[
+    "rounding", "products", "autocast", "thresholds", "variances", "no float32", "float32 constants"
 ]
+NudgeKind: TypeAlias = Literal["scale", "rounded scale", "signs", "shrink", "common factor"] | _SimulatedKind
 
 
 class InputNudge(NamedTuple):
@@ -41,8 +42,12 @@ class InputNudge(NamedTuple):
     These kinds leave the inputs alone, and ask the op's framework to simulate errors inside the op:
 
     - "rounding" asks for the rounding errors that intermediate values have in the dtype whose eps is `step`.
+    - "products" asks for those errors in only the factors and the results of matrix products.
+    - "autocast" asks for those errors in the values that the framework's autocast keeps in that dtype.
     - "thresholds" asks for large errors in only those values that the op compares or rounds.
     - "variances" asks for the fault of dividing each variance of n values by n - 1.
+    - "no float32" asks for float64 even in the steps that the op makes in float32.
+    - "float32 constants" asks for the error that a constant such as `1 - beta` has if `beta` is a float32.
     """
 
     seed: int
@@ -52,7 +57,7 @@ class InputNudge(NamedTuple):
     @property
     def is_simulated(self) -> bool:
         """Whether the change is to the function's intermediate values, and not to its inputs."""
-        return self.kind in ("rounding", "thresholds", "variances")
+        return self.kind in get_args(_SimulatedKind)
 
     def apply(self, name: str, values: Array) -> Array:
         """Return the changed values of the input called `name`. Each name gets its own random numbers."""

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from optrace.metrics.default.last_rounding import are_whole_numbers
+from optrace.metrics.default.last_rounding import are_whole_numbers, has_too_many_flips
 from optrace.metrics.default.scale import is_typical_size_at_least, sizes_ignoring_masks, spread_sample
 from optrace.metrics.default.tolerance import rounding_limits
 from optrace.metrics.tiles import TILE_SIZE, ArrayPair, TileSlices, tile_without_nan_or_inf
@@ -64,6 +64,8 @@ class QuickPass:
             return None
         # These are the absolute values, with zero for the huge values of an attention mask.
         sizes = sizes_ignoring_masks(expected, self._pair.dtype, out=buffers[1].real)
+        if self._pair.dtype.size < 2 and has_too_many_flips(np.abs(spread_sample(errors)), spread_sample(sizes)):
+            return None
         typical_size = self._sufficient_typical_size(max_error, errors, sizes)
         if typical_size is not None and self._is_clearly_unbiased(errors, expected, sizes, typical_size):
             return max_error

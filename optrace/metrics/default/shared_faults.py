@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from optrace.metrics.default.bias import least_squares_factor, unexplained_bias
-from optrace.metrics.default.last_rounding import find_narrower_dtype_used, is_truncated
+from optrace.metrics.default.last_rounding import find_narrower_dtype_used, has_too_many_flips, is_truncated
 from optrace.metrics.default.noise import TileNoise
 from optrace.metrics.default.scale import MIN_ELEMENTS_FOR_STATISTICS
-from optrace.metrics.rounding import gap_between_values
+from optrace.metrics.rounding import gap_between_values, round_to
 from optrace.metrics.tiles import ArrayPair, Tile
 from optrace.model.elements import Array
 
@@ -97,6 +97,10 @@ def _find_wrong_last_rounding(
     if is_truncated(actual, truth, pair.dtype) and not is_truncated(expected, truth, pair.dtype):
         bias = least_squares_factor(truth, actual - truth)
         return SharedFault(TRUNCATED, {"bias": bias})
+    if pair.dtype.size < 2 and actual.size:
+        errors = np.minimum(np.abs(actual - expected), np.abs(actual - round_to(truth, pair.dtype)))
+        if has_too_many_flips(errors, np.abs(expected)):
+            return SharedFault("more values are one step off than rounding can explain", {})
     if narrower := find_narrower_dtype_used(actual, expected, pair.dtype):
         return SharedFault(f"values have only the precision of {narrower}", {})
     return None

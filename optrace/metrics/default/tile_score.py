@@ -127,16 +127,15 @@ def _score_integers(pair: ArrayPair, tile: Tile, extra_results: ExtraResults | N
 
 def _flag_rounded_other_way(pair: ArrayPair, tile: Tile, extra_results: ExtraResults) -> Array:
     """Flag the integers that were rounded from a value so near a boundary that either neighbour is right."""
-    is_one_off: Array = tile.distance == 1
     # The expected result shows how many values lie so near a boundary that a correct kernel may round them either way.
     expected_off_by_one_count = np.count_nonzero(np.abs(tile.expected - extra_results.float64_result) == 1)
     difference_count = np.count_nonzero(tile.actual != extra_results.float64_result)
+    is_explained: Array = distance_to_nearest_nudged_result(tile.actual, extra_results.nudged) == 0
+    if pair.dtype.size > 1:  # A byte may hold two values of 4 bits, so it may be further off.
+        is_explained &= tile.distance == 1
     if difference_count <= _MAX_DIFFERENCES_OVER_EXPECTED * expected_off_by_one_count:
-        is_explained = np.abs(tile.actual - extra_results.float64_result) <= 1
-    else:
-        is_explained = distance_to_nearest_nudged_result(tile.actual, extra_results.nudged) == 0
-    is_rounded_other_way: Array = is_one_off & is_explained
-    return is_rounded_other_way
+        is_explained |= (tile.distance <= 2) & (np.abs(tile.actual - extra_results.float64_result) <= 1)
+    return is_explained
 
 
 def _score_floats(

@@ -17,13 +17,15 @@ from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.probes import opposite_nudges
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.tolerance import rounding_limits
+from optrace.metrics.reruns.mixed_precision import at_precision_of_products, may_have_16_bit_products
 from optrace.metrics.reruns.output_context import FloatInput, OutputContext
 from optrace.metrics.rounding import round_to
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.elements import Array
 
-MAX_SMALL_CHANGE = 1 / 8  # as a share of the values. The usual limits are strict enough for a larger change.
+_MAX_SMALL_CHANGE = 1 / 3  # as a share of the values. The usual limits are strict enough for a larger change.
 _MOST_ELEMENTS = 2**18  # A larger output is sampled.
+TAIL_LENGTH = 256  # The last elements are always in the sample, because a loop that stops early leaves them out.
 
 _EPS_OF_OWN_ROUNDINGS = 3.5  # A kernel may round each value seven times.
 _EPS_OF_CHANGE = 4  # A change may err by this many eps of its size, in the least precise dtype of the call.
@@ -31,7 +33,6 @@ _EPS_OF_CHANGE = 4  # A change may err by this many eps of its size, in the leas
 _MIN_CHANGE_RTOL = 1e-3
 _MAX_ERROR_OVER_NOISE = 4
 
-_MIN_WRONG_SHARE = 1 / 16  # of the elements that show the change. Rounding may flip the sign of a few steps.
 _FEWEST_WRONG = 8
 # An *agreement* is the mean product of the signs of two arrays.
 _MIN_AGREEMENT_OF_SCALING = 0.9  # If nearly all values grow, or nearly all shrink, the op may be scaling its input.
@@ -50,19 +51,22 @@ def check_small_change(pair: ArrayPair, passed: Comparison, context: OutputConte
         if start is None:
             return passed
         changes = _Changes(pair, start, context)
-        if not changes.has_many_wrong():
+        suspect_count = changes.wrong_count()
+        if suspect_count < _FEWEST_WRONG:
             return passed
+        # Each measure of noise misses some elements by chance. If it explains most errors, the rest count as noise too.
+        fewest_wrong = max(_FEWEST_WRONG, suspect_count / 2)
         truth = context.run_in_float64(None)
         has_truth = pair.has_same_shape_and_kind(truth)
         if truth is not None and has_truth:
             changes.accept_values_near(truth)
-        if changes.has_many_wrong():
+        if changes.wrong_count() >= fewest_wrong:
             changes.accept_kernels_noise()
-        if not changes.has_many_wrong():
+        if changes.wrong_count() < fewest_wrong:
             return passed
         if not has_truth and changes.could_be_noise_of_expected():
             return replace(passed, note=_NOTE_CHANGES_DIFFER.format(start.name))
-        metrics = passed.metrics | {"bad_elements": float(changes.estimated_wrong_count())}
+        metrics = passed.metrics | {"bad_elements": float(changes.wrong_count())}
         return Comparison(False, metrics, changes.describe(), could_be_rounding=not has_truth)
 
 
@@ -71,7 +75,7 @@ def _find_start(pair: ArrayPair, candidates: list[FloatInput]) -> FloatInput | N
     if not candidates:
         return None
     expected = spread_sample(pair.expected).astype(np.float64)
-    nearest, least_change = None, MAX_SMALL_CHANGE * _median_size(expected)
+    nearest, least_change = None, _MAX_SMALL_CHANGE * _median_size(expected)
     for candidate in candidates:
         change = _median_size(expected - spread_sample(candidate.values).astype(np.float64))
         if change < least_change:
@@ -86,21 +90,26 @@ class _Changes:
         self._pair = pair
         self._start = start
         self._context = context
-        self._start_values = _sample_of(start.values)
+        # The change may be computed from values that are less precise than the result.
+        self._precision = (at_precision_of_products(pair) if may_have_16_bit_products(pair) else pair).compute_precision
+        self._positions = _sampled_positions(pair.actual.size)
+        self._start_values = self._sample_of(start.values)
         self._actual = self._changes_in(pair.actual)
         self._expected = self._changes_in(pair.expected)
         self._sizes = np.maximum(np.abs(self._actual), np.abs(self._expected))
         own_roundings = self._errors_from_own_size()
-        self._shows_change = self._sizes > own_roundings
-        typical_size = _median_size(self._sizes[self._shows_change])
-        coarsest_eps = max(pair.compute_precision.eps, context.arithmetic.coarsest_input_eps)
-        change_rtol = max(_MIN_CHANGE_RTOL, _EPS_OF_CHANGE * coarsest_eps)
+        typical_size = _median_size(self._sizes[self._sizes > own_roundings])
+        change_rtol = max(_MIN_CHANGE_RTOL, _EPS_OF_CHANGE * self._precision.eps)
         self._allowed_errors = own_roundings + change_rtol * np.maximum(self._sizes, typical_size)
         self._errors = self._actual - self._expected
         self._is_wrong = np.abs(self._errors) > self._allowed_errors
 
+    def _sample_of(self, values: Array) -> Array:
+        sample: Array = values.reshape(-1)[self._positions].astype(np.float64)
+        return sample
+
     def _changes_in(self, result: Array) -> Array:
-        changes: Array = _sample_of(result) - self._start_values
+        changes: Array = self._sample_of(result) - self._start_values
         return changes
 
     def _errors_from_own_size(self) -> Array:
@@ -113,9 +122,8 @@ class _Changes:
         errors: Array = rtol * (np.abs(self._start_values) + np.abs(self._expected) + dtype.smallest_normal)
         return errors
 
-    def has_many_wrong(self) -> bool:
-        wrong_count = np.count_nonzero(self._is_wrong)
-        return bool(wrong_count >= max(_FEWEST_WRONG, _MIN_WRONG_SHARE * np.count_nonzero(self._shows_change)))
+    def wrong_count(self) -> int:
+        return int(np.count_nonzero(self._is_wrong))
 
     def accept_values_near(self, truth: Array) -> None:
         """Accept the changes that are near the true ones, or not much further from them than the expected ones."""
@@ -126,14 +134,14 @@ class _Changes:
     def accept_kernels_noise(self) -> None:
         """Accept the errors that are no larger than the kernel's noise, or all errors if that cannot be measured."""
         moves = []
-        for nudge in opposite_nudges(self._pair.compute_precision):
+        for nudge in opposite_nudges(self._precision):
             result = self._context.kernel_result(nudge)
             if not self._pair.has_same_shape_and_kind(result):
                 # A kernel that should write to the start, and does not, gives no result. It has no noise.
-                self._is_wrong &= self._skips_update()
+                self._is_wrong &= self._start.is_written and not self._actual.any()
                 return
-            nudged_start = _sample_of(nudge.apply(self._start.name, self._start.values.astype(np.float64)))
-            changes = _sample_of(result) - round_to(nudged_start, self._start.dtype)
+            nudged_start = self._sample_of(nudge.apply(self._start.name, self._start.values.astype(np.float64)))
+            changes = self._sample_of(result) - round_to(nudged_start, self._start.dtype)
             moves.append(changes - self._actual)
         up, down = moves
         # An op that undoes the nudge, as a normalisation does, adds no change of its own to the start.
@@ -142,8 +150,8 @@ class _Changes:
         self._is_wrong &= np.abs(self._errors) > _MAX_ERROR_OVER_NOISE * self._own_or_typical_size(up + down)
 
     def _skips_update(self) -> bool:
-        """Return whether the op updates the start in place, and the kernel has left it as it was."""
-        return self._start.is_written and not self._actual.any()
+        """Return whether the op updates the start in place, and the kernel has left the wrong elements as they were."""
+        return self._start.is_written and not self._actual[self._is_wrong].any()
 
     def could_be_noise_of_expected(self) -> bool:
         """Return whether the errors have no pattern, so that they may be the expected result's rounding noise."""
@@ -158,18 +166,14 @@ class _Changes:
         sizes: Array = np.maximum(np.abs(noise), _median_size(noise[self._is_wrong]))
         return sizes
 
-    def estimated_wrong_count(self) -> int:
-        return int(np.count_nonzero(self._is_wrong) * self._pair.actual.size / self._is_wrong.size)
-
     def describe(self) -> str:
         """Say that the change is wrong, and give a typical wrong element as an example."""
-        positions = np.flatnonzero(self._is_wrong)
-        example = positions[np.argsort(np.abs(self._errors[positions]))[positions.size // 2]]
-        index = np.unravel_index(example * _sampling_step(self._pair.actual.size), self._pair.shape)
+        wrong = np.flatnonzero(self._is_wrong)
+        example = wrong[np.argsort(np.abs(self._errors[wrong]))[wrong.size // 2]]
+        index = np.unravel_index(self._positions[example], self._pair.shape)
         return (
-            f"the op changes {self._start.name} only a little, and {self.estimated_wrong_count():,} of the changes are "
-            f"wrong; at {list(map(int, index))} it is {self._actual[example]:+.4g}, "
-            f"expected {self._expected[example]:+.4g}"
+            f"the op changes {self._start.name} only a little, and at least {wrong.size:,} of the changes are wrong; "
+            f"at {list(map(int, index))} it is {self._actual[example]:+.4g}, expected {self._expected[example]:+.4g}"
         )
 
 
@@ -185,12 +189,11 @@ def _are_related(first: Array, second: Array) -> bool:
     return count > 0 and abs(_agreement(first, second)) > _MAX_AGREEMENT_OF_NOISE + _CHANCE_DEVIATIONS / count**0.5
 
 
-def _sampling_step(size: int) -> int:
-    return (size // _MOST_ELEMENTS) | 1  # An even step would often visit only a few of the columns.
-
-
-def _sample_of(values: Array) -> Array:
-    return values.reshape(-1)[:: _sampling_step(values.size)].astype(np.float64)
+def _sampled_positions(size: int) -> Array:
+    """Return the row-major positions of the elements that are judged."""
+    step = (size // _MOST_ELEMENTS) | 1  # An even step would often visit only a few of the columns.
+    tail_start = max(0, size - TAIL_LENGTH)
+    return np.concatenate([np.arange(0, tail_start, step), np.arange(tail_start, size)])
 
 
 def _median_size(values: Array) -> float:

@@ -158,6 +158,13 @@ class ReducedPrecision(Protocol):
         """
 
 
+class Autocasting(Protocol):
+    """A framework with a setting under which it casts the float32 factors of matrix products to 16 bits."""
+
+    def autocast_dtype(self, record: Record) -> str | None:
+        """Return that 16-bit dtype, if the call was recorded under the setting and may have multiplied matrices."""
+
+
 class Tracing(Protocol):
     """A framework that runs a function once on stand-ins for its tensors, called tracers, as `jax.jit` does."""
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
-from optrace.metrics.arithmetic import Arithmetic
 from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.model.elements import Array
@@ -66,8 +65,7 @@ def judge_call(
         # A kernel that does nothing would pass too.
         return Verdict("pass", "could hardly have failed: the update rightly changes nothing", could_hardly_fail=True)
     outputs = {pair.name: pair.actual for pair in pairs}
-    # These are the dtypes that a right kernel may round to.
-    arithmetic = Arithmetic(rules.compute_dtype, inputs.finest_float, inputs.coarsest_eps)
+    arithmetic = inputs.arithmetic(rules.compute_dtype, rules.autocast_dtype)
 
     def context_of(name: str) -> OutputContext:
         """Return other versions of one output, from which the comparison learns how much error rounding makes."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from optrace.metrics.arithmetic import Arithmetic
 from optrace.metrics.reruns.output_context import FloatInput
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
@@ -83,16 +84,12 @@ class CallInputs:
         """The name of the least precise float dtype among the inputs, if there is one."""
         return max(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
 
-    @property
-    def finest_float(self) -> str | None:
-        """The name of the most precise float dtype among the inputs, if there is one."""
-        return min(self._float_dtypes(), key=lambda name: DTYPES[name].eps, default=None)
-
-    @property
-    def coarsest_eps(self) -> float:
-        """The largest eps among the float inputs of 16 bits or more, or zero. Nothing is computed in fewer bits."""
-        dtypes = (DTYPES[name] for name in self._float_dtypes())
-        return max((dtype.eps for dtype in dtypes if dtype.size >= 2), default=0.0)
+    def arithmetic(self, compute_dtype: str | None, autocast_dtype: str | None) -> Arithmetic:
+        """Return the dtypes that a right kernel may round to, given those that the case declares."""
+        most_precise_first = sorted(self._float_dtypes(), key=lambda name: DTYPES[name].eps)
+        halves = [name for name in most_precise_first if DTYPES[name].size == 2]
+        widest = most_precise_first[0] if most_precise_first else None
+        return Arithmetic(compute_dtype, widest, halves[-1] if halves else None, autocast_dtype)
 
     def possible_starts_of(self, output_name: str, output: ObservedValue) -> list[FloatInput]:
         """Return each input that the op may only have changed a little to give this output.

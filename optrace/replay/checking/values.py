@@ -42,6 +42,7 @@ class JudgingRules:
     wants_error_maps: bool = False  # A failure then carries a map of where the errors lie.
     judge_arrays: ArrayJudge = judge_with_escalation  # The default asks for a precise result only if it needs one.
     compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
+    autocast_dtype: str | None = None  # the 16-bit dtype to which the framework cast the factors of matrix products
     # What the user can do if rounding might explain a failure, and there is no precise result to decide that.
     advice_if_maybe_rounding: str = ""
     # If an op has several right answers, this replaces the kernel's answer by the right one nearest to the expected.

@@ -27,7 +27,7 @@ from optrace.replay.gradients.observing import GradientObserver, ObservedGradien
 from optrace.replay.gradients.passes import NoBackwardPass
 from optrace.replay.gradients.reference import GradientReference, SmallChange
 from optrace.replay.gradients.request import GradientRequest, make_request
-from optrace.replay.op_knowledge import declared_compute_dtype
+from optrace.replay.op_knowledge import declared_compute_dtype, recorded_autocast_dtype
 from optrace.replay.options import ReplayOptions
 from optrace.store.case import Case
 
@@ -221,6 +221,7 @@ class GradientCheck:
             wants_error_maps=self.options.wants_error_maps,
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, self.launch_dtypes),
+            autocast_dtype=recorded_autocast_dtype(record),
             advice_if_maybe_rounding=_ADVICE_IF_REFERENCE_REFUSES_DOUBLE,
         )
 

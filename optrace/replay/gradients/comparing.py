@@ -153,7 +153,7 @@ class GradientComparison:
         the other gradients. Noise changes completely when the inputs change very little. A gradient that is merely
         small stays almost the same, which tells the two apart.
         """
-        eps = coarsest_eps(self.request, self.inputs.tensors, self.rules.compute_dtype)
+        eps = coarsest_eps(self.request, self.inputs.tensors, self.rules.compute_dtype or self.rules.autocast_dtype)
         largest = max(_largest_finite(self._numbers_in(self.expected, other)) for other in self.request.inputs)
         noise_in_eps = _NOISE_IN_EPS_OF_16_BITS if eps > DTYPES["float32"].eps else _NOISE_IN_EPS
         if not np.all(np.abs(self._numbers_in(self.actual, name)) <= noise_in_eps * eps * largest):
@@ -190,7 +190,7 @@ class GradientComparison:
             _flatten(as_numbers(self.inputs.values_before(name)) for name in sizes),
             list(sizes.values()),
             inputs_to_jitter(self.expected),
-            coarsest_eps(self.request, tensors, self.rules.compute_dtype),
+            coarsest_eps(self.request, tensors, self.rules.compute_dtype or self.rules.autocast_dtype),
             gradients_at,
         )
         return dict(zip(sizes, search.judge_elements(), strict=True))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from optrace.model.protocols import (
         Accelerated,
         Adapter,
+        Autocasting,
         Builtins,
         CollectiveNames,
         Collectives,
@@ -127,6 +128,11 @@ def adapter_with_plain_values(framework: str) -> PlainValues | None:
 def reduced_precision(framework: str) -> ReducedPrecision | None:
     """Return the framework's adapter if it can tell when float32 is computed in a lower precision, such as TF32."""
     return cast("ReducedPrecision | None", _adapter_with("compute_dtype", framework))
+
+
+def autocasting(framework: str) -> Autocasting | None:
+    """Return the framework's adapter if it can tell when the factors of matrix products were cast to 16 bits."""
+    return cast("Autocasting | None", _adapter_with("autocast_dtype", framework))
 
 
 def compiler(framework: str) -> Compiler | None:

@@ -10,12 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optrace.metrics.default.nudges import InputNudge
+from optrace.metrics.arithmetic import Arithmetic
+from optrace.metrics.default.nudges import InputNudge, NudgeKind
 from optrace.metrics.default.scale import sizes_ignoring_masks, spread_sample
+from optrace.metrics.tiles import ArrayPair
 from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _RUN_COUNT = 8
+# A kernel may make more products of matrices than the reference does, as when it computes a recurrence in chunks.
+_FACTOR_FOR_OTHER_PRODUCTS = 2
 # This multiplies every input element by `1 + step`.
 _LARGER_INPUTS = InputNudge(seed=0, step=2.0**-12, kind="common factor")
 # This adds large errors to only the values that the op compares or rounds, to show whether the op has thresholds.
@@ -33,25 +37,41 @@ class Simulation(NamedTuple):
     has_thresholds: bool  # whether a small error inside the op can make its result jump, as at a ReLU
 
 
-def simulation_nudges(dtype: DType) -> tuple[InputNudge, ...]:
-    """Return the nudges from whose results a `Simulation` is made. There are none unless `dtype` is a 16-bit float."""
-    if not dtype.is_float_or_complex or dtype.size != 2:
+def simulation_nudges(dtype: DType, arithmetic: Arithmetic) -> tuple[InputNudge, ...]:
+    """Return the nudges from whose results a `Simulation` of an output of this dtype is made.
+
+    There are none unless the op rounds its intermediate values to 16 bits, and keeps its sums in float32.
+    """
+    precision = arithmetic.precision_of(dtype)
+    product_dtype = arithmetic.product_dtype
+    kind: NudgeKind
+    if not dtype.is_float_or_complex or arithmetic.may_sum_in_16_bits(dtype):
         return ()
-    return (*(InputNudge(seed, dtype.eps, "rounding") for seed in range(_RUN_COUNT)), _LARGER_INPUTS, _NOISY_THRESHOLDS)
+    if arithmetic.autocast_dtype and product_dtype and precision.eps == product_dtype.eps:
+        kind = "autocast"
+    elif arithmetic.has_16_bit_products:
+        kind = "products"
+    elif dtype.size == 2 and precision == dtype:
+        kind = "rounding"
+    else:
+        return ()
+    return (*(InputNudge(seed, precision.eps, kind) for seed in range(_RUN_COUNT)), _LARGER_INPUTS, _NOISY_THRESHOLDS)
 
 
-def simulate(dtype: DType, truth: Array, run_reference: Callable[[InputNudge], Array | None]) -> Simulation | None:
-    """Return the simulated results, given a function that runs the reference for one nudge.
+def simulate(pair: ArrayPair, truth: Array, run_reference: Callable[[InputNudge], Array | None]) -> Simulation | None:
+    """Return the simulated results for the output in `pair`, given a function that runs the reference for one nudge.
 
     Return None if the reference's framework cannot simulate rounding, or if rounding changes the result completely.
     """
     results = []
-    for nudge in simulation_nudges(dtype):
-        if nudge.kind == "rounding":
-            result = run_reference(nudge)
-            if result is None or result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
-                return None
-            results.append(result)
+    for nudge in simulation_nudges(pair.dtype, pair.arithmetic)[:_RUN_COUNT]:
+        result = run_reference(nudge)
+        if result is None or result.shape != truth.shape or np.array_equal(result, truth, equal_nan=True):
+            return None
+        if nudge.kind == "products":
+            with np.errstate(all="ignore"):
+                result = truth + _FACTOR_FOR_OTHER_PRODUCTS * (result - truth)
+        results.append(result)
     if all(is_far_off(result, truth) for result in results):
         return None
     with_larger_inputs = run_reference(_LARGER_INPUTS)
