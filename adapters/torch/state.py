@@ -168,6 +168,11 @@ def _applied(state: Mapping[str, Any]) -> Iterator[None]:
             from .rounding import simulation_mode  # This import is slow, since it loads PyTorch's decompositions.
 
             undo.enter_context(simulation_mode(rounding))
+        # optrace adds this one for a reference function that cannot take float64 inputs as they are.
+        if state.get("every_step_in_double"):
+            from .rounding.other_truths import EveryStepInFloat64
+
+            undo.enter_context(EveryStepInFloat64())  # type: ignore[no-untyped-call]
         yield
 
 

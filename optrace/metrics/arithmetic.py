@@ -30,6 +30,11 @@ class Arithmetic(NamedTuple):
         name = self.autocast_dtype or self.half_input_dtype
         return DTYPES[name] if name else None
 
+    @property
+    def multiplies_in_16_bits(self) -> bool:
+        """Whether matrix products in 16 bits are the reason for any lower precision."""
+        return self.has_16_bit_products or self.autocast_dtype is not None
+
     def with_16_bit_products(self) -> Self:
         """Return the arithmetic of an output that has the errors of matrix products in `product_dtype`."""
         return self._replace(compute_dtype=self.autocast_dtype or self.half_input_dtype, has_16_bit_products=True)
@@ -52,7 +57,7 @@ class Arithmetic(NamedTuple):
         """
         if self.compute_dtype in (None, *TFLOAT32_KINDS) or not dtype.is_float_or_complex:
             return False
-        if self.autocast_dtype or self.has_16_bit_products:
+        if self.multiplies_in_16_bits:
             return False
         declared = dtype_named(str(self.compute_dtype))
         return declared.size == 2 and declared.eps >= dtype.eps

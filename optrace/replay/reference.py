@@ -14,7 +14,7 @@ from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.calling.devices import accelerators_of
 from optrace.replay.calling.exceptions import FunctionRaised
 from optrace.replay.calling.prepared_call import PreparedCall
-from optrace.replay.calling.widening import can_widen, widen
+from optrace.replay.calling.widening import can_widen, widen, with_every_step_in_double
 from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.monitor import ProcessStage, StageMonitor
 from optrace.store.case import Case
@@ -81,6 +81,10 @@ class FunctionReference:
         except ReferenceRefuses as refusal:
             if isinstance(refusal.__cause__, MissingDtype):  # The device has no float64.
                 return self._run(case_in_double, ProcessStage.REFERENCE_IN_DOUBLE, "cpu")
+            if refusal.may_be_broken:  # It raised, perhaps because it mixes its inputs with narrower floats.
+                return self._run(
+                    with_every_step_in_double(case_in_double), ProcessStage.REFERENCE_IN_DOUBLE, self.device
+                )
             raise
 
     def _run(self, case: Case, stage: ProcessStage, device: str | None) -> ObservedCall:

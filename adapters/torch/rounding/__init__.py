@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .float32 import PlainFloat32Kernel
-from .other_truths import Float32Constants, WithoutFloat32
+from .other_truths import EveryStepInFloat64, Float32Constants
 from .products import RoundedProducts, SimulatedAutocast
 from .sixteen_bits import SimulatedRounding
 from .thresholds import NoisyThresholds
@@ -38,7 +38,7 @@ def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
         case "variances":
             return WrongVarianceDivisor(dtype)
         case "no float32":
-            return WithoutFloat32()  # type: ignore[no-untyped-call]
+            return EveryStepInFloat64()  # type: ignore[no-untyped-call]
         case "float32 constants":
             return Float32Constants()  # type: ignore[no-untyped-call]
     return PlainFloat32Kernel(seed) if dtype == torch.float32 else SimulatedRounding(dtype, seed)

@@ -15,11 +15,11 @@ _WIDER_DTYPES = {torch.float32: torch.float64, torch.complex64: torch.complex128
 _LARGEST_SMALL_DIFFERENCE = 1 / 8
 
 
-class WithoutFloat32(UntracedMode):
-    """A context in which ops compute in float64 wherever they would compute in float32.
+class EveryStepInFloat64(UntracedMode):
+    """A context in which ops compute in float64, whatever floats they are given. A cast to 16 bits still rounds.
 
-    Many references call `.float()`, or make a table in float32, whatever the dtype of their inputs. Their plain run on
-    float64 inputs then has the errors of float32.
+    Many references call `.float()`, make a table in float32, or have weights of their own. Their plain run on float64
+    inputs then has the errors of float32, or raises because two dtypes differ.
     """
 
     def __torch_dispatch__(
@@ -41,6 +41,8 @@ class WithoutFloat32(UntracedMode):
 
 
 def _widen(argument: Any) -> Any:
+    if isinstance(argument, Tensor) and argument.dtype in (torch.float16, torch.bfloat16):
+        return argument.double()
     if isinstance(argument, Tensor) and argument.dtype in _WIDER_DTYPES:
         return argument.to(_WIDER_DTYPES[argument.dtype])
     return _WIDER_DTYPES.get(argument, argument) if isinstance(argument, torch.dtype) else argument

@@ -72,7 +72,7 @@ def is_exactly_truncated(actual: Array, float64_result: Array, dtype: DType) -> 
     sizes = np.abs(float64_result).astype(np.float64)
     is_normal = (sizes >= dtype.smallest_normal) & (sizes <= dtype.max)
     # A reference may round its result to the dtype even in a run in float64. That result cannot show truncation.
-    if holds_exactly(dtype, sizes[is_normal]):
+    if _holds_exactly(dtype, sizes[is_normal]):
         return False
     is_counted = is_normal & (sizes >= np.quantile(sizes[is_normal], 0.25))  # Small values have other errors too.
     sizes = sizes[is_counted]
@@ -117,7 +117,7 @@ def find_narrower_dtype_used(actual: Array, expected: Array, dtype: DType) -> st
         narrower = DTYPES[name]
         if narrower.eps <= dtype.eps:
             continue
-        if holds_exactly(narrower, spread_sample(actual)) and holds_exactly(narrower, actual):
+        if _holds_exactly(narrower, spread_sample(actual)) and _holds_exactly(narrower, actual):
             unrepresentable = np.unique(expected[round_to(expected, narrower) != expected])
             is_near = np.abs(actual - expected) <= gap_between_values(expected, narrower)
             if unrepresentable.size >= _FEWEST_DISTINCT_VALUES and is_near.mean() > 0.5:
@@ -125,8 +125,7 @@ def find_narrower_dtype_used(actual: Array, expected: Array, dtype: DType) -> st
     return None
 
 
-def holds_exactly(dtype: DType, values: Array) -> bool:
-    """Return whether rounding the values to the dtype changes none of them."""
+def _holds_exactly(dtype: DType, values: Array) -> bool:
     return np.array_equal(round_to(values, dtype), values)
 
 

@@ -262,7 +262,9 @@ class TileNoise:
 
     def _mean_trusted_error(self) -> float:
         """Return the mean relative error of the trusted results, or that of one rounding if that is larger."""
-        one_rounding = _MEAN_ROUNDING_ERROR * self._pair.compute_precision.eps
+        # If only products are rounded to 16 bits, the result may be far more precise, as beside a residual.
+        precision = self._pair.dtype if self._pair.arithmetic.multiplies_in_16_bits else self._pair.compute_precision
+        one_rounding = _MEAN_ROUNDING_ERROR * precision.eps
         return max(self._mean_relative_error(self._trusted_errors()), one_rounding)
 
     def _trusted_errors(self) -> Array:

@@ -43,7 +43,11 @@ def find_shared_fault(
         return SharedFault(describe_bias(bias), {"bias": bias})
     # If the op may compute or sum in a lower precision, a correct result can look as if it was rounded wrongly.
     is_plain_precision = pair.compute_precision == pair.dtype and not pair.may_sum_in_16_bits
-    return _find_wrong_last_rounding(pair, tile, is_computed, noise) if is_plain_precision else None
+    # A plain matmul may round its factors to 16 bits. But only autocast is a reason to round its float32 result too.
+    is_plain_product = noise is not None and noise.only_sums_products and pair.arithmetic.has_16_bit_products
+    if is_plain_precision or (is_plain_product and not pair.arithmetic.autocast_dtype):
+        return _find_wrong_last_rounding(pair, tile, is_computed, noise)
+    return None
 
 
 def describe_bias(bias: float) -> str:

@@ -9,7 +9,6 @@ array, and `pair.compute_precision` is the precision at which they are judged.
 
 import numpy as np
 
-from optrace.metrics.default.last_rounding import holds_exactly
 from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.simulation.runs import simulation_nudges
 from optrace.metrics.reruns.output_context import RunInFloat64
@@ -36,15 +35,7 @@ def has_errors_of_16_bit_products(pair: ArrayPair, truth: Array, run_in_float64:
     """Return whether one of the pair's arrays is noisy, and rounding the reference's products makes it noisy too."""
     if not (may_have_16_bit_products(pair) and (_is_noisy(pair.actual, truth) or _is_noisy(pair.expected, truth))):
         return False
-    arithmetic = pair.arithmetic
-    # Without autocast, the result itself has no reason to be rounded to 16 bits.
-    if arithmetic.product_dtype and not arithmetic.autocast_dtype:
-        is_rounded = [
-            holds_exactly(arithmetic.product_dtype, _sample_of(side)) for side in (pair.actual, pair.expected)
-        ]
-        if is_rounded == [True, False]:
-            return False
-    simulated = run_in_float64(simulation_nudges(pair.dtype, arithmetic.with_16_bit_products())[0])
+    simulated = run_in_float64(simulation_nudges(pair.dtype, pair.arithmetic.with_16_bit_products())[0])
     return pair.has_same_shape_and_kind(simulated) and _is_noisy(simulated, truth)
 
 

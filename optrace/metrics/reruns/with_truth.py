@@ -79,7 +79,9 @@ def _is_worth_simulating(pair: ArrayPair, extra_results: ExtraResults) -> bool:
     """Return whether the op has intermediate values whose rounding to the result's dtype could explain its errors."""
     if not can_be_probed(pair.dtype, pair.actual.size):
         return False
-    return not extra_results.only_sums_products and not is_far_off(pair.actual, extra_results.float64_result)
+    # A plain sum of products has no intermediate values, unless its factors are rounded to a dtype below its own.
+    has_intermediate_values = not extra_results.only_sums_products or pair.arithmetic.has_16_bit_products
+    return has_intermediate_values and not is_far_off(pair.actual, extra_results.float64_result)
 
 
 def _is_noisier(comparison: Comparison, pair: ArrayPair, extra_results: ExtraResults) -> bool:

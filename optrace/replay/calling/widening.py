@@ -51,6 +51,15 @@ def widen(case: Case, nudge: InputNudge | None = None) -> Case:
     return Case(record, case.path, case.id, source=_WidenedValues(case, nudge))
 
 
+def with_every_step_in_double(widened_case: Case) -> Case:
+    """Return a result of `widen`, with a setting that asks the framework to widen each float that the function uses.
+
+    A function needs that if it mixes its inputs with floats that are not widened, such as weights of its own.
+    """
+    state = {name: settings | {"every_step_in_double": True} for name, settings in widened_case.record.state.items()}
+    return replace_attributes(widened_case, record=replace(widened_case.record, state=state))
+
+
 def is_widened(case: Case) -> bool:
     """Return whether `widen` made this case, or made a case from which this one was derived."""
     # `state` has the settings under which each framework runs the call.

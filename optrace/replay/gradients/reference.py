@@ -12,7 +12,7 @@ from optrace.metrics.default.nudges import InputNudge
 from optrace.model.errors import Unsupported
 from optrace.replay.binding.implementation import Implementation
 from optrace.replay.calling.exceptions import FunctionRaised
-from optrace.replay.calling.widening import widen
+from optrace.replay.calling.widening import widen, with_every_step_in_double
 from optrace.replay.gradients.incoming import with_incoming_gradients
 from optrace.replay.gradients.jitter import Jitter, with_jitter
 from optrace.replay.gradients.observing import GradientObserver, ObservedGradients
@@ -58,7 +58,10 @@ class FunctionGradients:
         case = self._case_with_incoming_gradients(request)
         # `widen` returns the case in float64, and applies a nudge if it is given one.
         case = with_jitter(widen(case), change) if isinstance(change, Jitter) else widen(case, change)
-        return self._run(case, request, ProcessStage.REFERENCE_IN_DOUBLE)
+        try:
+            return self._run(case, request, ProcessStage.REFERENCE_IN_DOUBLE)
+        except NoBackwardPass:  # Perhaps the function mixes its inputs with narrower floats.
+            return self._run(with_every_step_in_double(case), request, ProcessStage.REFERENCE_IN_DOUBLE)
 
     def _case_with_incoming_gradients(self, request: GradientRequest) -> Case:
         # The gradients that are sent into the outputs become further inputs of the case.

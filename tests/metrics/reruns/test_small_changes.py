@@ -79,6 +79,28 @@ def test_a_step_may_be_rounded_stochastically():
     assert all(verdicts_with_and_without_reference(case, fused_adamw(round_weight=round_stochastically), adamw))
 
 
+@pytest.mark.parametrize("rows", [128, 2048])
+def test_the_last_few_weights_may_not_be_left_out(rows):
+    def sgd(weight, grad, count=None):
+        weight.view(-1)[:count].sub_(grad.view(-1)[:count], alpha=1e-6)
+
+    case = record(sgd, 0.1 * seeded(rows, 256), seeded(rows, 256, seed=1))
+    verdicts = verdicts_with_and_without_reference(case, lambda weight, grad: sgd(weight, grad, -32), sgd)
+    assert [verdict.status for verdict in verdicts] == ["fail", "fail"]
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
+def test_a_step_of_a_fixed_size_may_flip_where_its_direction_is_nearly_zero(dtype):
+    def lion(weight, grad, mean):
+        weight.mul_(1 - 1e-4).sub_((0.9 * mean + 0.1 * grad).sign(), alpha=1e-3)
+
+    def fused_lion(weight, grad, mean):
+        direction = (grad.float() + 0.9 * (mean.float() - grad.float())).sign()
+        weight.copy_(weight.float() - 1e-3 * (direction + 0.1 * weight.float()))
+
+    assert check(record(lion, *optimiser_state(dtype)[:3]), fused_lion, ref=lion)
+
+
 def test_watch_finds_a_wrong_step():
     step = optrace.op("step")(adamw)
     with optrace.watch(kernels("step", fused_adamw(corrects_bias=False))) as results:
