@@ -16,7 +16,10 @@ from .attention import ATTENTION_IN_STEPS
 from .sixteen_bits import SimulatedRounding
 from .steps import float_tensors_in
 
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"}
+# `matmul` is usually split into other ops before a dispatch mode sees it, but not when the mode itself calls it.
+_PRODUCTS = {
+    "matmul", "mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution", "convolution_backward",
+}  # fmt: skip
 
 
 class RoundedProducts(SimulatedRounding):

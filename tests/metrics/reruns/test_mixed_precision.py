@@ -8,7 +8,7 @@ import optrace
 from optrace import check
 from repro_support import fails_until_fixed
 from support import record, write
-from verdict_support import seeded, torch
+from verdict_support import record_aten, seeded, torch
 from watch_support import kernels
 
 F = torch.nn.functional
@@ -96,6 +96,16 @@ def test_a_float32_result_may_have_the_error_of_16_bit_factors(dtype):
     assert check(case, with_scaled_query, ref=logsumexp_of_scores)
     assert "rounding could explain this" in check(case, with_scaled_query).reason
     assert not check(case, lambda query, key: with_scaled_query(query, key[:-16]), ref=logsumexp_of_scores)
+
+
+def test_the_logsumexp_of_the_builtin_attention_may_come_from_rounded_scores():
+    def unfused(query, key, value):
+        scores = query @ key.mT / 8
+        return scores.softmax(-1) @ value, scores.float().logsumexp(-1)
+
+    op = "aten._scaled_dot_product_flash_attention_for_cpu"
+    case = record_aten(op, lambda: F.scaled_dot_product_attention(*2 * seeded(3, 1, 4, 32, 64, dtype=BFLOAT16)))
+    assert check(case, unfused)
 
 
 def test_a_float32_matmul_may_round_its_factors_but_not_its_result():
