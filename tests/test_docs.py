@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import pytest
 
+import optrace
 from support import ROOT, python, write
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -126,6 +127,11 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_page_of_the_python_api_has_every_public_name():
+    page = (ROOT / "docs/python-api.md").read_text()
+    assert [name for name in optrace.__all__ if f"`{name}`" not in page] == []
 
 
 def test_the_index_lists_every_page():

@@ -22,7 +22,8 @@ class Arithmetic(NamedTuple):
     widest_input_dtype: str | None = None  # the most precise dtype among the float inputs
     half_input_dtype: str | None = None  # the least precise 16-bit dtype among the inputs
     autocast_dtype: str | None = None  # the 16-bit dtype to which the framework casts the factors of matrix products
-    has_16_bit_products: bool = False  # whether `compute_dtype` is set only because matrices are multiplied in it
+    # whether `compute_dtype` is not declared, but was set because matrices are multiplied in it
+    is_at_precision_of_products: bool = False
 
     @property
     def product_dtype(self) -> DType | None:
@@ -33,11 +34,13 @@ class Arithmetic(NamedTuple):
     @property
     def multiplies_in_16_bits(self) -> bool:
         """Whether matrix products in 16 bits are the reason for any lower precision."""
-        return self.has_16_bit_products or self.autocast_dtype is not None
+        return self.is_at_precision_of_products or self.autocast_dtype is not None
 
     def with_16_bit_products(self) -> Self:
         """Return the arithmetic of an output that has the errors of matrix products in `product_dtype`."""
-        return self._replace(compute_dtype=self.autocast_dtype or self.half_input_dtype, has_16_bit_products=True)
+        return self._replace(
+            compute_dtype=self.autocast_dtype or self.half_input_dtype, is_at_precision_of_products=True
+        )
 
     def precision_of(self, dtype: DType) -> DType:
         """Return `dtype`, with the precision of `compute_dtype` if that is lower."""

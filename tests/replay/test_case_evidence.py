@@ -107,3 +107,14 @@ def test_the_run_in_float64_keeps_a_read_input_in_the_memory_of_a_written_one(vi
     case = record_aten("aten.addcdiv_", lambda: x.addcdiv_(view(x), 2 + seeded(64, seed=1).abs()))
     assert check(case, ref="float64")
     assert not check(case, lambda x, top, bottom: x.addcdiv_(top, bottom, value=1.01), ref="float64")
+
+
+def test_a_written_input_that_is_called_result_is_not_taken_for_the_result():
+    def accumulate(result, x):
+        result += x
+        return 100 * x.sin()
+
+    def returns_the_sum(result, x):
+        return result.add_(x).clone()
+
+    assert check(record(accumulate, *seeded(2, 32, 64)), returns_the_sum, ref=accumulate).status == "fail"

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ..modes import UntracedMode
 
 _WIDER_DTYPES = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-_LARGEST_SMALL_DIFFERENCE = 1 / 8
+_LARGEST_DIFFERENCE = 1 / 8
+_SMALLEST_DIFFERENCE = 2**-18  # In float32, a smaller difference from 1 would be about 1% off, or more.
 
 
 class EveryStepInFloat64(UntracedMode):
@@ -62,6 +63,6 @@ class Float32Constants(UntracedMode):
 
 
 def _as_computed_in_float32(constant: float) -> float:
-    # A small difference from 1 has lost its last digits. So, unlike 0.001 itself, it is not rounded by two more steps.
-    is_difference_from_one = 0 < constant < _LARGEST_SMALL_DIFFERENCE and 1 - (1 - constant) == constant
+    # A number that was computed as `1 - beta` passes this test. A literal such as 0.001 usually does not.
+    is_difference_from_one = _SMALLEST_DIFFERENCE < constant < _LARGEST_DIFFERENCE and 1 - (1 - constant) == constant
     return 1 - float(np.float32(1 - constant)) if is_difference_from_one else constant

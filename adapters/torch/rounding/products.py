@@ -37,9 +37,9 @@ class RoundedProducts(SimulatedRounding):
         if str(op) in ATTENTION_IN_STEPS:
             with self:
                 return ATTENTION_IN_STEPS[str(op)](*args, **kwargs)
-        is_from_16_bits = self._is_step_in_16_bits(float_tensors_in((args, kwargs)))
-        if is_from_16_bits and (_is_product(op) or _is_outer_product(op, args)):
+        if (_is_product(op) or _is_outer_product(op, args)) and self._is_step_in_16_bits(_factors_in(op, args)):
             return self._run_product(op, args, kwargs)
+        is_from_16_bits = self._is_step_in_16_bits(float_tensors_in((args, kwargs)))
         result = op(*args, **kwargs)
         for output in float_tensors_in(result):
             self._stands_for_16_bits_by_storage[output.untyped_storage()] = is_from_16_bits
@@ -85,6 +85,12 @@ class SimulatedAutocast(RoundedProducts):
 
 def _is_product(op: OpOverload) -> bool:
     return op.overloadpacket.__name__ in _PRODUCTS
+
+
+def _factors_in(op: OpOverload, args: Sequence[Any]) -> list[Tensor]:
+    """Return the two tensors that a product multiplies, without any bias that it adds."""
+    adds_first_argument = "add" in op.overloadpacket.__name__
+    return float_tensors_in(args[1:3] if adds_first_argument else args[:2])
 
 
 def _is_outer_product(op: OpOverload, args: Sequence[Any]) -> bool:

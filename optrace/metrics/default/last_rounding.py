@@ -48,8 +48,8 @@ def is_truncated(actual: Array, truth: Array, dtype: DType) -> bool:
     losses = np.clip((sizes - np.abs(actual[is_counted])) / steps, -_MAX_COUNTED_LOSS, _MAX_COUNTED_LOSS)
     if losses.size < _FEWEST_DISTINCT_VALUES or not _MIN_MEAN_LOSS < losses.mean() < _MAX_MEAN_LOSS:
         return False
-    # If the values are a constant away from those of the dtype, as after an optimiser's step of a fixed size, then
-    # correct rounding too makes most of them smaller.
+    # After an optimiser's step of a fixed size, correct rounding can shrink most values too. So enough values must be
+    # below the correctly rounded ones.
     if (np.abs(actual[is_counted]) < round_to(sizes, dtype)).mean() < _MIN_MEAN_LOSS / 2:
         return False
     if losses.std() > _MAX_DEVIATION_OF_LOSS:

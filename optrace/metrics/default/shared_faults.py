@@ -44,7 +44,7 @@ def find_shared_fault(
     # If the op may compute or sum in a lower precision, a correct result can look as if it was rounded wrongly.
     is_plain_precision = pair.compute_precision == pair.dtype and not pair.may_sum_in_16_bits
     # A plain matmul may round its factors to 16 bits. But only autocast is a reason to round its float32 result too.
-    is_plain_product = noise is not None and noise.only_sums_products and pair.arithmetic.has_16_bit_products
+    is_plain_product = noise is not None and noise.only_sums_products and pair.arithmetic.is_at_precision_of_products
     if is_plain_precision or (is_plain_product and not pair.arithmetic.autocast_dtype):
         return _find_wrong_last_rounding(pair, tile, is_computed, noise)
     return None
@@ -88,7 +88,10 @@ def _find_bias(pair: ArrayPair, tile: Tile, weights: Array, noise: TileNoise | N
     accepted_errors = errors * (noise.isolated_error_ratios() <= 1)
     truth = np.where(noise.is_expected_near_float64, noise.float64_result, tile.expected + accepted_errors)
     trusted_bias = least_squares_factor(truth * weights, (tile.expected - truth) * weights)
-    bias = unexplained_bias(truth * weights, (tile.actual - truth) * weights, trusted_bias, pair.compute_precision)
+    # If only the factors of products are rounded, a bias counts unless the simulation of that rounding has it too.
+    rounds_only_factors = pair.arithmetic.is_at_precision_of_products and not pair.arithmetic.autocast_dtype
+    precision = pair.dtype if rounds_only_factors and noise.is_simulated else pair.compute_precision
+    bias = unexplained_bias(truth * weights, (tile.actual - truth) * weights, trusted_bias, precision)
     return 0.0 if noise.explains_bias(bias) else bias
 
 

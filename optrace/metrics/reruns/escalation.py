@@ -130,8 +130,9 @@ def nudges_for(dtype: DType, element_count: int, arithmetic: Arithmetic) -> tupl
     nudges = [*nudges_for_summand_sizes(dtype, element_count), *nudges_for_small_faults(dtype, element_count)]
     if can_be_probed(dtype, element_count):
         arithmetics = [arithmetic]
-        if arithmetic.product_dtype and arithmetic.product_dtype.eps > dtype.eps:
-            arithmetics.append(arithmetic.with_16_bit_products())
+        for each in (arithmetic, arithmetic._replace(autocast_dtype=None)):  # The op may turn autocast off.
+            if each.product_dtype and each.product_dtype.eps > dtype.eps:
+                arithmetics.append(each.with_16_bit_products())
         for each in arithmetics:
             nudges += probe_nudges(each.precision_of(dtype)) + simulation_nudges(dtype, each)
         nudges += OTHER_TRUTHS

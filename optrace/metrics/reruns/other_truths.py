@@ -33,7 +33,7 @@ OTHER_TRUTHS = (_NO_FLOAT32, _FLOAT32_CONSTANTS)
 
 _MAX_ERROR_OVER_SHIFT = 32  # If the kernel's error is this many times the shift of the truth, the shift cannot help.
 # These limit the kernel's errors, as multiples of the reference's.
-_MAX_LARGEST_ERROR_RATIO = 4
+_MAX_LARGEST_ERROR_RATIO = 16  # of the largest in the same row
 _MAX_MEAN_ERROR_RATIO = 2
 _NOTE_CONSTANTS = "it differs as a constant such as 1 - beta does when beta is rounded to float32"
 
@@ -79,13 +79,13 @@ def _errs_like_reference(pair: ArrayPair, exact: Array, shift: Array) -> bool:
         true_values = np.atleast_1d(exact)[slices]
         sizes = sizes_ignoring_masks(true_values, pair.dtype)
         allowed_errors = allowed_errors_of(true_values, sizes, pair.compute_precision)
-        kernels = np.abs(pair.actual[slices].astype(true_values.dtype) - true_values) / allowed_errors
-        references = np.abs(np.atleast_1d(shift)[slices]) / allowed_errors
-        expecteds = np.abs(pair.expected[slices].astype(true_values.dtype) - true_values) / allowed_errors
-        is_no_larger = kernels.max() <= _MAX_LARGEST_ERROR_RATIO * references.max()
-        if not (
-            references.max() > 1 / 2 and is_no_larger and kernels.mean() <= _MAX_MEAN_ERROR_RATIO * expecteds.mean()
-        ):
+        # All errors are measured as multiples of the allowed ones.
+        kernel_errors = np.abs(pair.actual[slices].astype(true_values.dtype) - true_values) / allowed_errors
+        expected_errors = np.abs(pair.expected[slices].astype(true_values.dtype) - true_values) / allowed_errors
+        float32_errors = np.abs(np.atleast_1d(shift)[slices]) / allowed_errors
+        limit_of_row = 1 + _MAX_LARGEST_ERROR_RATIO * float32_errors.max(-1, keepdims=True)
+        is_mean_small = kernel_errors.mean() <= _MAX_MEAN_ERROR_RATIO * expected_errors.mean()
+        if not (float32_errors.max() > 1 / 2 and is_mean_small and (kernel_errors <= limit_of_row).all()):
             return False
     return True
 

@@ -15,6 +15,7 @@ import numpy as np
 from optrace.metrics.comparison import Comparison
 from optrace.metrics.default.nudges import SMALL_NUDGES, distance_to_nearest_nudged_result
 from optrace.metrics.default.probes import opposite_nudges
+from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.reruns.output_context import OutputContext, RunOnChangedInputs
 from optrace.metrics.tiles import ArrayPair
 from optrace.model.dtypes import DTYPES, DType
@@ -28,12 +29,15 @@ _MAX_FLIP = 2  # In bfloat16, neighbouring values near 127 are half a code apart
 _MIN_MOVING_SHARE = 1 / 32  # The probes must move at least this share of the codes.
 _MAX_SHARE_OF_BOUNDARIES = 1 / 64  # This share of the values may lie on a boundary, if the inputs have few digits.
 
-# The unit of these limits is eps times the sum of the slopes. One rounding to 16 bits makes an error of about 0.12.
-_MAX_ERROR = 0.6
-_MAX_ERROR_OF_LINE = 1.5  # The values of one row or column may share the rounding errors of a scale.
-_MAX_BIAS = 0.4
-_MIN_ERROR = 0.01
-_MAX_BIAS_IN_CODES = 0.25  # Rounding down, in place of rounding to the nearest, gives twice this bias.
+_MIN_OPPOSITE_OVER_SAME = 8  # Opposite probes must move this many times as many codes in opposite directions as alike.
+_MAX_BIAS_IN_CODES = 0.25  # Rounding down, in place of rounding to the nearest, gives twice this mean error.
+
+# These limit a sum of errors, as a multiple of eps times the sum of the slopes. One rounding to 16 bits gives 0.12.
+_MAX_ERROR_OVER_SLOPES = 0.6
+_MAX_ERROR_OVER_SLOPES_IN_GROUP = 1.5  # The values of a row or a column may share the rounding errors of a scale.
+_MAX_BIAS_OVER_SLOPES = 0.4
+_MIN_ERROR_OVER_SLOPES = 0.01
+
 _CHANCE_DEVIATIONS = 4
 _FEWEST_FLIPS = 8
 
@@ -52,15 +56,17 @@ def review_quantised(pair: ArrayPair, failure: Comparison, context: OutputContex
     truth = context.run_in_float64(None)
     has_truth = pair.has_same_shape_and_kind(truth)
     center = truth if truth is not None and has_truth else pair.actual
+    trusted = _as_floats(center if has_truth else pair.expected)
+    errors = _as_floats(pair.actual) - trusted
+    if _largest_bias(errors, trusted) > max(_FEWEST_FLIPS, _MAX_BIAS_IN_CODES * errors.size):
+        return failure
     slopes = _slopes_of_codes(pair, center, context.run_in_float64 if has_truth else context.kernel_result)
     if slopes is None:
         return failure
     passed = Comparison(True, {"max_abs_error": max_error, "bad_elements": 0.0}, note=_NOTE_FLIPS)
-    trusted = _as_floats(center if has_truth else pair.expected)
-    errors = _as_floats(pair.actual) - trusted
     if half := pair.arithmetic.product_dtype:
         # With the truth, flips on a boundary have been accepted already. A few other flips are no sign of rounding.
-        is_widespread = np.count_nonzero(errors) >= max(_FEWEST_FLIPS, _MIN_ERROR * half.eps * slopes.sum())
+        is_widespread = np.count_nonzero(errors) >= max(_FEWEST_FLIPS, _MIN_ERROR_OVER_SLOPES * half.eps * slopes.sum())
         if (is_widespread or not has_truth) and _are_flips_explained(errors, trusted, half.eps * slopes):
             return passed
     if has_truth:
@@ -82,7 +88,7 @@ def _slopes_of_codes(pair: ArrayPair, center: Array, run: RunOnChangedInputs) ->
     moving_count = np.count_nonzero(move_up - move_down)
     # Opposite changes of the inputs move a code in opposite directions, if they move it both times.
     opposite_count, same_count = np.count_nonzero(move_up * move_down < 0), np.count_nonzero(move_up * move_down > 0)
-    if moving_count < _MIN_MOVING_SHARE * up.size or opposite_count <= _FEWEST_FLIPS * same_count:
+    if moving_count < _MIN_MOVING_SHARE * up.size or opposite_count <= _MIN_OPPOSITE_OVER_SAME * same_count:
         return None
     slopes: Array = np.abs(move_up - move_down) / (2 * QUANTISED_PROBES[0].step)
     return slopes
@@ -94,15 +100,25 @@ def _are_flips_explained(errors: Array, trusted: Array, units: Array) -> bool:
     `trusted` has the right codes. `units` has each code's slope times the eps of 16 bits.
     """
     distances = np.abs(errors)
-    if distances.max() > _MAX_FLIP or _exceeds(distances.sum(), _MAX_ERROR * units.sum()):
+    if distances.max() > _MAX_FLIP or _exceeds(distances.sum(), _MAX_ERROR_OVER_SLOPES * units.sum()):
         return False
-    rows = (-1, errors.shape[-1])
-    for axis in (0, 1):
-        if _exceeds(distances.reshape(rows).sum(axis), _MAX_ERROR_OF_LINE * units.reshape(rows).sum(axis)):
-            return False
-    max_bias = min(_MAX_BIAS * units.sum(), _MAX_BIAS_IN_CODES * np.count_nonzero(units))
-    away_from_zero = errors * np.sign(trusted - np.median(trusted))  # The code of zero need not be 0.
-    return not _exceeds(np.abs([errors.sum(), away_from_zero.sum()]), max_bias)
+    # A fault may hit only one row, one column, or one value of the codes, such as zero or the largest.
+    codes = (trusted - trusted.min()).astype(np.intp).ravel()
+
+    def sums_of_groups(values: Array) -> Array:
+        rows = values.reshape(-1, values.shape[-1])
+        return np.concatenate([rows.sum(0), rows.sum(1), np.bincount(codes, values.ravel())])
+
+    if _exceeds(sums_of_groups(distances), _MAX_ERROR_OVER_SLOPES_IN_GROUP * sums_of_groups(units)):
+        return False
+    return not _exceeds(_largest_bias(errors, trusted), _MAX_BIAS_OVER_SLOPES * units.sum())
+
+
+def _largest_bias(errors: Array, trusted: Array) -> Array:
+    """Return how far the errors add up in one direction: upwards, downwards, towards zero or away from it."""
+    away_from_zero = errors * np.sign(trusted - np.median(spread_sample(trusted)))  # The code of zero need not be 0.
+    bias: Array = np.abs([errors.sum(), away_from_zero.sum()]).max()
+    return bias
 
 
 def _exceeds(flip_counts: Array, limits: Array | float) -> bool:

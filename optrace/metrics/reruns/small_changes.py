@@ -24,7 +24,7 @@ from optrace.metrics.tiles import ArrayPair
 from optrace.model.elements import Array
 
 _MAX_SMALL_CHANGE = 1 / 3  # as a share of the values. The usual limits are strict enough for a larger change.
-_MOST_ELEMENTS = 2**18  # A larger output is sampled.
+_SAMPLE_SIZE = 2**18  # An output of twice this size or more is sampled.
 TAIL_LENGTH = 256  # The last elements are always in the sample, because a loop that stops early leaves them out.
 
 _EPS_OF_OWN_ROUNDINGS = 3.5  # A kernel may round each value seven times.
@@ -32,6 +32,7 @@ _EPS_OF_CHANGE = 4  # A change may err by this many eps of its size, in the leas
 # This share of the change is allowed even in float32, because a constant such as 1 - 0.999 loses most of its digits.
 _MIN_CHANGE_RTOL = 1e-3
 _MAX_ERROR_OVER_NOISE = 4
+_MAX_NOISE_IN_EPS = 64  # of the start's size. A soft cap of 50 that is computed by a sigmoid has half as much noise.
 
 _FEWEST_WRONG = 8
 # An *agreement* is the mean product of the signs of two arrays.
@@ -39,7 +40,7 @@ _MIN_AGREEMENT_OF_SCALING = 0.9  # If nearly all values grow, or nearly all shri
 _MAX_AGREEMENT_OF_NOISE = 0.2
 _CHANCE_DEVIATIONS = 3
 
-_NOTE_CHANGES_DIFFER = "the op changes {} only a little, and only a reference could show whose changes are right"
+_NOTE_CHANGES_DIFFER = "the result is near {}, and only a reference could show whose changes to it are right"
 
 
 def check_small_change(pair: ArrayPair, passed: Comparison, context: OutputContext) -> Comparison:
@@ -137,14 +138,15 @@ class _Changes:
         for nudge in opposite_nudges(self._precision):
             result = self._context.kernel_result(nudge)
             if not self._pair.has_same_shape_and_kind(result):
-                # A kernel that should write to the start, and does not, gives no result. It has no noise.
-                self._is_wrong &= self._start.is_written and not self._actual.any()
+                # A kernel that has skipped its whole update gives no result either, and it has no noise.
+                if self._actual.any() or not self._start.is_written:
+                    self._is_wrong[:] = False
                 return
             nudged_start = self._sample_of(nudge.apply(self._start.name, self._start.values.astype(np.float64)))
             changes = self._sample_of(result) - round_to(nudged_start, self._start.dtype)
             moves.append(changes - self._actual)
         up, down = moves
-        # An op that undoes the nudge, as a normalisation does, adds no change of its own to the start.
+        # Where the change depends strongly on the nudge, the op normalises its input, and does not add a step to it.
         self._is_wrong &= np.abs(up - down) <= self._sizes
         # Opposite nudges move a smooth value by the same amount in opposite directions, so their sum is noise.
         self._is_wrong &= np.abs(self._errors) > _MAX_ERROR_OVER_NOISE * self._own_or_typical_size(up + down)
@@ -154,11 +156,15 @@ class _Changes:
         return self._start.is_written and not self._actual[self._is_wrong].any()
 
     def could_be_noise_of_expected(self) -> bool:
-        """Return whether the errors have no pattern, so that they may be the expected result's rounding noise."""
+        """Return whether the errors are small and have no pattern, so that they may be the expected result's noise."""
+        dtype, errors = self._pair.dtype, self._errors[self._is_wrong]
+        max_noise = min(rounding_limits(dtype).typical_rtol, _MAX_NOISE_IN_EPS * dtype.eps)
+        if _median_size(errors) > max_noise * _median_size(self._start_values):
+            return False
         patterns = [self._actual]
-        if self._start.is_written:  # An update may also have a wrong decay, whose errors follow the start.
+        # The errors of a wrong decay follow the start. In 16 bits, so do those of a formula that loses small values.
+        if self._start.is_written or dtype.size > 2:
             patterns.append(self._start_values)
-        errors = self._errors[self._is_wrong]
         return not (self._skips_update() or any(_are_related(errors, pattern[self._is_wrong]) for pattern in patterns))
 
     def _own_or_typical_size(self, noise: Array) -> Array:
@@ -172,7 +178,8 @@ class _Changes:
         example = wrong[np.argsort(np.abs(self._errors[wrong]))[wrong.size // 2]]
         index = np.unravel_index(self._positions[example], self._pair.shape)
         return (
-            f"the op changes {self._start.name} only a little, and at least {wrong.size:,} of the changes are wrong; "
+            f"the values differ only a little from the input {self._start.name}, and at least {wrong.size:,} of those "
+            "changes are wrong; "
             f"at {list(map(int, index))} it is {self._actual[example]:+.4g}, expected {self._expected[example]:+.4g}"
         )
 
@@ -191,7 +198,7 @@ def _are_related(first: Array, second: Array) -> bool:
 
 def _sampled_positions(size: int) -> Array:
     """Return the row-major positions of the elements that are judged."""
-    step = (size // _MOST_ELEMENTS) | 1  # An even step would often visit only a few of the columns.
+    step = (size // _SAMPLE_SIZE) | 1  # An even step would often visit only a few of the columns.
     tail_start = max(0, size - TAIL_LENGTH)
     return np.concatenate([np.arange(0, tail_start, step), np.arange(tail_start, size)])
 

@@ -19,10 +19,7 @@ from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.simulation.runs import is_far_off, simulate
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.judge import judge_pair
-from optrace.metrics.reruns.mixed_precision import (
-    at_precision_of_products,
-    has_errors_of_16_bit_products,
-)
+from optrace.metrics.reruns.mixed_precision import at_precision_of_reference
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed, judge_by_probing_reference
 from optrace.metrics.reruns.small_faults import (
@@ -49,10 +46,9 @@ def judge_with_truth(pair: ArrayPair, context: OutputContext) -> Comparison | No
         float64_result = pair.expected.reshape(pair.shape)
     if not pair.has_same_shape_and_kind(float64_result):
         return None
-    if has_errors_of_16_bit_products(pair, float64_result, context.run_in_float64):
-        pair = at_precision_of_products(pair)
     recorded = context.recorded_result()
     extra_results = ExtraResults(float64_result, recorded if pair.has_same_shape_and_kind(recorded) else None)
+    pair = at_precision_of_reference(pair, float64_result, extra_results.recorded, context.run_in_float64)
     comparison = judge_pair(pair, None, extra_results)
     if _could_nudges_change_verdict(comparison, pair) and (nudged := _nudged_results(pair, context, nudges)):
         extra_results = replace(extra_results, nudged=nudged)
@@ -80,7 +76,7 @@ def _is_worth_simulating(pair: ArrayPair, extra_results: ExtraResults) -> bool:
     if not can_be_probed(pair.dtype, pair.actual.size):
         return False
     # A plain sum of products has no intermediate values, unless its factors are rounded to a dtype below its own.
-    has_intermediate_values = not extra_results.only_sums_products or pair.arithmetic.has_16_bit_products
+    has_intermediate_values = not extra_results.only_sums_products or pair.arithmetic.is_at_precision_of_products
     return has_intermediate_values and not is_far_off(pair.actual, extra_results.float64_result)
 
 

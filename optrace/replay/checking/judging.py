@@ -69,12 +69,16 @@ def judge_call(
 
     def context_of(name: str) -> OutputContext:
         """Return other versions of one output, from which the comparison learns how much error rounding makes."""
+
+        def array_in(observation: ObservedCall | None) -> Array | None:
+            return _corresponding_array(outputs[name], inputs.written_input(name), actual, observation)
+
         return OutputContext(
-            run_in_float64=lambda nudge: _corresponding_array(name, outputs[name], actual, precise(nudge)),
-            recorded_result=lambda: _corresponding_array(name, outputs[name], actual, recorded()),
+            run_in_float64=lambda nudge: array_in(precise(nudge)),
+            recorded_result=lambda: array_in(recorded()),
             arithmetic=arithmetic,
-            kernel_result=lambda nudge: _corresponding_array(name, outputs[name], actual, nudged_kernel(nudge)),
-            inputs_of_same_shape=lambda: inputs.possible_starts_of(name, outputs[name]),
+            kernel_result=lambda nudge: array_in(nudged_kernel(nudge)),
+            inputs_of_same_shape=lambda: inputs.floats_of_same_shape(name, outputs[name]),
         )
 
     verdict = judge_values(pairs, rules, inputs.coarsest_float, context_of)
@@ -127,13 +131,16 @@ def _is_scratch(output: ObservedValue) -> bool:
 
 
 def _corresponding_array(
-    name: str, output: ObservedValue, actual: ObservedCall, observation: ObservedCall | None
+    output: ObservedValue, input_name: str | None, actual: ObservedCall, observation: ObservedCall | None
 ) -> Array | None:
-    """Return the values that correspond, in another observation of the same call, to one of the outputs of `actual`."""
+    """Return the values that correspond, in another observation of the same call, to one of the outputs of `actual`.
+
+    If that output is an input that the call wrote to, `input_name` is its name.
+    """
     if observation is None:
         return None
-    if name in observation.changed_inputs:
-        return observation.changed_inputs[name].array
+    if input_name in observation.changed_inputs:
+        return observation.changed_inputs[input_name].array
     with suppress(FormMismatch):
         for pair in pair_results(actual, observation) + pair_stored_tensors(actual, observation):
             if pair.actual is output:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optrace.model.record import Tensor
-from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue
+from optrace.replay.checking.observation import CallInputs, ObservedCall, ObservedValue, output_name_of_input
 from optrace.replay.checking.verdict import FailCause, Verdict
 from optrace.runtime.memory import HostBlock, storage_groups
 from optrace.runtime.tensor_set import BUFFER_SUFFIX
@@ -83,7 +83,7 @@ def pair_changed_inputs(actual: ObservedCall, expected: ObservedCall, inputs: Ca
             )
             if role not in _WRITTEN_ROLES:
                 actual_output = _ignoring_overlap(name, actual_output, expected_output, sharing_tensors, {"scratch"})
-            output_pairs.append(OutputPair(name, actual_output, expected_output))
+            output_pairs.append(OutputPair(output_name_of_input(name), actual_output, expected_output))
         elif knows_expected_changes or role == "in":
             before = _unchanged_input(name, inputs, would_change_be_seen=True)
             after = _ignoring_overlap(name, actual_output, before, sharing_tensors, {"scratch", *_WRITTEN_ROLES})

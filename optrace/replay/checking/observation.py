@@ -4,6 +4,7 @@ The *leaves* of a result are the values in it that are not tuples, lists or othe
 description (dtype, shape, strides and so on), and an `Array` is a NumPy array.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -91,20 +92,30 @@ class CallInputs:
         widest = most_precise_first[0] if most_precise_first else None
         return Arithmetic(compute_dtype, widest, halves[-1] if halves else None, autocast_dtype)
 
-    def possible_starts_of(self, output_name: str, output: ObservedValue) -> list[FloatInput]:
-        """Return each input that the op may only have changed a little to give this output.
+    def written_input(self, output_name: str) -> str | None:
+        """Return the name of the input that this output is, or None if the output is a result."""
+        return next((name for name in self.tensors if output_name_of_input(name) == output_name), None)
+
+    def floats_of_same_shape(self, output_name: str, output: ObservedValue) -> list[FloatInput]:
+        """Return the float inputs that have an output's shape.
 
         If the output is an input that the call has written to, only that input counts.
         """
-        candidates = {output_name: self.tensors[output_name]} if output_name in self.tensors else self.tensors
+        written = self.written_input(output_name)
+        candidates = self.tensors if written is None else {written: self.tensors[written]}
         return [
-            FloatInput(name, DTYPES[tensor.dtype], self.values_before(name), name == output_name)
+            FloatInput(name, DTYPES[tensor.dtype], self.values_before(name), name == written)
             for name, tensor in candidates.items()
             if output.array is not None and is_read_float_of_shape(tensor.cut_to_touched_rows, output.array.shape)
         ]
 
     def _float_dtypes(self) -> list[str]:
         return [tensor.dtype for tensor in self.tensors.values() if DTYPES[tensor.dtype].is_float_or_complex]
+
+
+def output_name_of_input(name: str) -> str:
+    """Return the name under which a written input is judged. It must differ from the names of the call's results."""
+    return f"the input {name}" if re.match(r"result\b", name) else name
 
 
 def is_read_float_of_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:

@@ -23,7 +23,7 @@ def with_ties_at_cut_reordered(pair: OutputPair, inputs: CallInputs) -> OutputPa
         return pair
     if actual.dtype.kind == "c" or expected.dtype.kind == "c" or actual.dtype.names:
         return pair
-    for scores in inputs.possible_starts_of(pair.name, pair.actual):
+    for scores in inputs.floats_of_same_shape(pair.name, pair.actual):
         if (reordered := _reordered(actual, expected, scores.values)) is not None:
             return pair._replace(actual=replace(pair.actual, array=reordered))
     return pair

@@ -164,3 +164,34 @@ def test_watch_passes_a_right_kernel_under_autocast():
     with optrace.watch(kernels("block", block_cast_by_hand(BFLOAT16))) as results, torch.autocast("cpu", BFLOAT16):
         op(seeded(48, 256), seeded(512, 256, seed=1) / 16, seeded(256, 512, seed=2) / 100)
     assert results.counts == {"pass": 1}
+
+
+def rounded_linear(x, weight, bias=0):
+    return (x.to(BFLOAT16).float() @ weight.to(BFLOAT16).float().T + bias).to(x.dtype)
+
+
+def test_a_16_bit_bias_is_no_reason_to_round_the_factors():
+    def linear(x, weight, bias):
+        return F.linear(x, weight, bias.to(x.dtype))
+
+    case = record(linear, seeded(32, 64), seeded(48, 64, seed=1), seeded(48, dtype=BFLOAT16))
+    assert not check(case, rounded_linear, ref=linear)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_autocast_does_not_cover_what_the_op_keeps_out_of_it(dtype):
+    def router(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(x, weight)
+
+    with torch.autocast("cpu", BFLOAT16):
+        case = record(router, seeded(32, 64, dtype=dtype), seeded(48, 64, seed=1, dtype=dtype))
+    assert not check(case, rounded_linear, ref=router)
+
+
+def test_rounded_factors_excuse_no_common_factor():
+    def scores(query, key):
+        return query.float() @ key.float().T
+
+    case = record(scores, *seeded(2, 64, 96, dtype=BFLOAT16))
+    assert "too large on average" in check(case, lambda query, key: scores(query, key) * 1.004, ref=scores).reason

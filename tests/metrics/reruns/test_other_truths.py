@@ -94,3 +94,17 @@ def test_a_kernel_may_compute_one_minus_beta_in_float32(beta):
     assert "1 - beta" in check(case, in_float32, ref=second_moment).notes[0]
     assert "rounding could explain this" in check(case, in_float32).reason
     assert not check(case, lambda *inputs: in_float32(*inputs) * (1 - 2e-5), ref=second_moment)
+
+
+def test_a_tiny_power_of_two_is_no_difference_from_one():
+    def normalised(x, eps=2**-26):
+        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    assert not check(record(normalised, seeded(32, 256) / 2000), lambda x: normalised(x, 0), ref=normalised)
+
+
+def test_noise_at_late_positions_excuses_no_error_at_the_first():
+    def wrong_at_first_position(x, positions):
+        return rope(x, positions) * torch.where(positions == 0, 1.01, 1)[:, None]
+
+    assert not check(record(rope, seeded(8, 64, 64), 2000 * torch.arange(64)), wrong_at_first_position, ref=rope)

@@ -43,6 +43,8 @@ WRONG_CODES = {
     "truncated": lambda x: (x.float() / row_scales(x)).trunc(),
     "rounded down": lambda x: (x.float() / row_scales(x)).floor(),
     "scaled to 128": lambda x: (x.float() / row_scales(x) * 128 / 127).round().clamp(max=127),
+    "small codes flushed": lambda x: quantise(x) * (quantise(x).abs() > 1),
+    "clamped too early": lambda x: quantise(x).clamp(-125, 125),
     "last row scaled wrongly": with_wrong_last_row,
     "last column truncated": lambda x: torch.cat([quantise(x)[:, :-1], WRONG_CODES["truncated"](x)[:, -1:]], 1),
 }

@@ -60,7 +60,7 @@ def test_a_wrong_step_fails_though_it_hardly_moves_the_weights(dtype, rate, faul
     case = record(adamw, *optimiser_state(dtype), rate)
     with_reference, without = verdicts_with_and_without_reference(case, fused_adamw(**fault), adamw)
     assert (with_reference.status, without.status) == ("fail", "fail")
-    assert "the op changes weight only a little" in without.reason
+    assert "only a little from the input weight" in without.reason
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
@@ -105,7 +105,7 @@ def test_watch_finds_a_wrong_step():
     step = optrace.op("step")(adamw)
     with optrace.watch(kernels("step", fused_adamw(corrects_bias=False))) as results:
         step(*optimiser_state(FLOAT32), 1e-6)
-    assert "the op changes weight only a little" in only_failure(results).reason
+    assert "only a little from the input weight" in only_failure(results).reason
 
 
 def with_adapter(x, down, up, scale=2.0):
@@ -129,7 +129,7 @@ def test_a_small_branch_beside_a_residual_is_judged_at_its_own_size(scale, statu
 def test_only_a_reference_can_tell_a_missing_branch_from_noise_in_the_recording():
     with_reference, without = adapter_verdicts(scale=0.0)
     assert with_reference.status == "fail"
-    assert "only a reference could show whose changes are right" in without.notes[0]
+    assert "only a reference could show whose changes to it are right" in without.notes[0]
 
 
 def soft_cap(x):
@@ -179,3 +179,12 @@ def test_an_op_may_give_its_input_back_with_rounding_noise(functions, seed):
     x = torch.nn.functional.layer_norm(seeded(1, 1024, seed=seed), [1024])
     for reference, kernel in (functions, functions[::-1]):
         assert all(verdicts_with_and_without_reference(record(reference, x), kernel, reference))
+
+
+def test_a_tiny_branch_under_autocast_may_not_be_left_out():
+    def with_layer_scale(x, weight):
+        return x + 1e-4 * (x @ weight).float()
+
+    with torch.autocast("cpu", BFLOAT16):
+        case = record(with_layer_scale, seeded(64, 256), seeded(256, 256, seed=1) / 16)
+    assert check(case, lambda x, weight: x.clone()).status == "fail"

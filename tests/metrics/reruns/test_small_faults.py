@@ -24,7 +24,7 @@ FAULTS = {
         "torch.nn.functional.cross_entropy(4 * x, x.argmax(-1)) * 1.02",
         "too large on average",
     ),
-    "small change": ("x + 3e-3 * x.roll(1, -1)", "x - 3e-3 * x.roll(1, -1)", "changes x only a little"),
+    "small change": ("x + 3e-3 * x.roll(1, -1)", "x - 3e-3 * x.roll(1, -1)", "only a little from the input x"),
     "tiny row": ("x * x.sigmoid()", "x * x.sigmoid() * (torch.arange(len(x)) < len(x) - 1)[:, None]", "last row"),
 }
 

@@ -49,7 +49,7 @@ def simulation_nudges(dtype: DType, arithmetic: Arithmetic) -> tuple[InputNudge,
         return ()
     if arithmetic.autocast_dtype and product_dtype and precision.eps == product_dtype.eps:
         kind = "autocast"
-    elif arithmetic.has_16_bit_products:
+    elif arithmetic.is_at_precision_of_products:
         kind = "products"
     elif dtype.size == 2 and precision == dtype:
         kind = "rounding"
