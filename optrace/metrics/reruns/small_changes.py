@@ -158,8 +158,9 @@ class _Changes:
     def could_be_noise_of_expected(self) -> bool:
         """Return whether the errors are small and have no pattern, so that they may be the expected result's noise."""
         dtype, errors = self._pair.dtype, self._errors[self._is_wrong]
-        max_noise = min(rounding_limits(dtype).typical_rtol, _MAX_NOISE_IN_EPS * dtype.eps)
-        if _median_size(errors) > max_noise * _median_size(self._start_values):
+        # A result of mixed precision may have passed with errors far beyond the noise of its own dtype.
+        max_noise = _MAX_NOISE_IN_EPS * dtype.eps * _median_size(self._start_values)
+        if self._precision.eps > dtype.eps and _median_size(errors) > max_noise:
             return False
         patterns = [self._actual]
         # The errors of a wrong decay follow the start. In 16 bits, so do those of a formula that loses small values.
