@@ -25,7 +25,6 @@ _INTEGER_TYPE_OF_SAME_SIZE: dict[str, type[np.integer]] = {
 # Values that were truncated, and not rounded, lie half a step nearer to zero on average.
 _MAX_MEAN_STEPS_TOWARDS_ZERO = 0.125
 _MAX_COPIED_BYTES = 2**18  # Up to this size, whole copies of an array stay in the cache, and tiles gain nothing.
-_MOST_ELEMENTS_FOR_STEPS = 2**15  # For more elements, counting steps is no quicker than the full comparison.
 
 
 def judge(
@@ -80,9 +79,7 @@ def _max_error_if_nearly_identical(actual: Array, expected: Array, dtype: str | 
     if actual.tobytes() == expected.tobytes():
         return 0.0
     integer_type = _INTEGER_TYPE_OF_SAME_SIZE.get(own_dtype.name)
-    if integer_type is None or actual.size > _MOST_ELEMENTS_FOR_STEPS:
-        return None
-    return _error_within_one_step(actual.ravel(), expected.ravel(), integer_type)
+    return _error_within_one_step(actual.ravel(), expected.ravel(), integer_type) if integer_type else None
 
 
 def _error_within_one_step(actual: Array, expected: Array, integer_type: type[np.integer]) -> float | None:
