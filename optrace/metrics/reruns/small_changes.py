@@ -32,7 +32,7 @@ _EPS_OF_CHANGE = 4  # A change may err by this many eps of its size, in the leas
 # This share of the change is allowed even in float32, because a constant such as 1 - 0.999 loses most of its digits.
 _MIN_CHANGE_RTOL = 1e-3
 _MAX_ERROR_OVER_NOISE = 4
-_MAX_NOISE_IN_EPS = 64  # of the start's size. A soft cap of 50 that is computed by a sigmoid has half as much noise.
+_MAX_NOISE_IN_EPS = 64  # The expected result's noise may be this many eps of the start's size.
 
 _FEWEST_WRONG = 8
 # An *agreement* is the mean product of the signs of two arrays.
@@ -40,7 +40,8 @@ _MIN_AGREEMENT_OF_SCALING = 0.9  # If nearly all values grow, or nearly all shri
 _MAX_AGREEMENT_OF_NOISE = 0.2
 _CHANCE_DEVIATIONS = 3
 
-_NOTE_CHANGES_DIFFER = "the result is near {}, and only a reference could show whose changes to it are right"
+_NOTE_CHANGES_DIFFER = "its small changes to {} differ from the recorded ones; a reference would show which are right"
+_NOTE_NOT_RERUN = "its small changes to {} differ from the expected ones; it could not run on other inputs to show why"
 
 
 def check_small_change(pair: ArrayPair, passed: Comparison, context: OutputContext) -> Comparison:
@@ -61,8 +62,8 @@ def check_small_change(pair: ArrayPair, passed: Comparison, context: OutputConte
         has_truth = pair.has_same_shape_and_kind(truth)
         if truth is not None and has_truth:
             changes.accept_values_near(truth)
-        if changes.wrong_count() >= fewest_wrong:
-            changes.accept_kernels_noise()
+        if changes.wrong_count() >= fewest_wrong and not changes.accept_kernels_noise():
+            return replace(passed, note=_NOTE_NOT_RERUN.format(start.name))
         if changes.wrong_count() < fewest_wrong:
             return passed
         if not has_truth and changes.could_be_noise_of_expected():
@@ -132,16 +133,14 @@ class _Changes:
         noise = self._own_or_typical_size(self._expected - true_changes)
         self._is_wrong &= np.abs(self._actual - true_changes) > self._allowed_errors + _MAX_ERROR_OVER_NOISE * noise
 
-    def accept_kernels_noise(self) -> None:
-        """Accept the errors that are no larger than the kernel's noise, or all errors if that cannot be measured."""
+    def accept_kernels_noise(self) -> bool:
+        """Accept the errors that are no larger than the kernel's noise. Return False if that cannot be measured."""
         moves = []
         for nudge in opposite_nudges(self._precision):
             result = self._context.kernel_result(nudge)
             if not self._pair.has_same_shape_and_kind(result):
                 # A kernel that has skipped its whole update gives no result either, and it has no noise.
-                if self._actual.any() or not self._start.is_written:
-                    self._is_wrong[:] = False
-                return
+                return self._start.is_written and not self._actual.any()
             nudged_start = self._sample_of(nudge.apply(self._start.name, self._start.values.astype(np.float64)))
             changes = self._sample_of(result) - round_to(nudged_start, self._start.dtype)
             moves.append(changes - self._actual)
@@ -150,6 +149,7 @@ class _Changes:
         self._is_wrong &= np.abs(up - down) <= self._sizes
         # Opposite nudges move a smooth value by the same amount in opposite directions, so their sum is noise.
         self._is_wrong &= np.abs(self._errors) > _MAX_ERROR_OVER_NOISE * self._own_or_typical_size(up + down)
+        return True
 
     def _skips_update(self) -> bool:
         """Return whether the op updates the start in place, and the kernel has left the wrong elements as they were."""
@@ -180,8 +180,8 @@ class _Changes:
         index = np.unravel_index(self._positions[example], self._pair.shape)
         return (
             f"the values differ only a little from the input {self._start.name}, and at least {wrong.size:,} of those "
-            "changes are wrong; "
-            f"at {list(map(int, index))} it is {self._actual[example]:+.4g}, expected {self._expected[example]:+.4g}"
+            f"changes are wrong; the change at {list(map(int, index))} is {self._actual[example]:+.4g}, "
+            f"expected {self._expected[example]:+.4g}"
         )
 
 

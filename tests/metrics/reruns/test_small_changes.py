@@ -101,6 +101,18 @@ def test_a_step_of_a_fixed_size_may_flip_where_its_direction_is_nearly_zero(dtyp
     assert check(record(lion, *optimiser_state(dtype)[:3]), fused_lion, ref=lion)
 
 
+def test_a_wrong_step_that_cannot_be_tried_again_does_not_pass_in_silence():
+    state = optimiser_state(BFLOAT16)
+
+    def only_for_these_values(weight, *others):
+        if not torch.equal(weight, state[0]):
+            raise optrace.Unsupported("other weights")
+        fused_adamw(factor=-1)(weight, *others)
+
+    case = record(adamw, *(tensor.clone() for tensor in state), 1e-3)
+    assert "could not run on other inputs" in " ".join(check(case, only_for_these_values, ref=adamw).notes)
+
+
 def test_watch_finds_a_wrong_step():
     step = optrace.op("step")(adamw)
     with optrace.watch(kernels("step", fused_adamw(corrects_bias=False))) as results:
@@ -129,7 +141,7 @@ def test_a_small_branch_beside_a_residual_is_judged_at_its_own_size(scale, statu
 def test_only_a_reference_can_tell_a_missing_branch_from_noise_in_the_recording():
     with_reference, without = adapter_verdicts(scale=0.0)
     assert with_reference.status == "fail"
-    assert "only a reference could show whose changes to it are right" in without.notes[0]
+    assert "a reference would show which are right" in without.notes[0]
 
 
 def soft_cap(x):
