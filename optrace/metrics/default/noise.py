@@ -42,8 +42,6 @@ _MAX_RECORDED_NOISE = 16  # A recorded value with more than this many times its 
 _MAX_ERROR_OVER_QUARTILE = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
 _SUM_ORDER_FACTOR = 4  # In float32 and float64, a worse order of a sum may make this many times as much noise.
 _MIN_ERROR_OF_SEVERAL_ROUNDINGS = 1.2  # as a multiple of the error of one rounding
-# With this share of its size as its summands, an element may err by one eps of 16 bits.
-_SHARE_OF_SIZE_IN_16_BITS = 0.8
 
 # A *bias* is a relative error that all elements have in common. A *plain loop*, which adds values one by one, causes a
 # bias because it loses the small summands of a long sum.
@@ -107,12 +105,6 @@ class TileNoise:
         if self.are_true_values_zero:
             self._trusted_noise *= _NOISE_FACTOR_IF_TRUTH_IS_ZERO
         self._summand_noise = self.summand_sizes * self._noise_per_unit_summand()
-        if self._has_only_16_bit_inputs() and not self.only_sums_products:
-            # The inputs are exact, so their size says nothing here. The op's last steps may still be in 16 bits.
-            own_or_typical = np.maximum(sizes, typical_sizes_by_row_and_column(sizes))
-            by_last_steps = np.minimum(self.summand_sizes, _SHARE_OF_SIZE_IN_16_BITS * own_or_typical)
-            noise_in_16_bits = by_last_steps * rounding_limits(pair.widest_input_dtype).noise
-            self._summand_noise = np.maximum(self._summand_noise, noise_in_16_bits)
         self.is_simulated = extra_results.simulation is not None
         self._simulated = None
         if extra_results.simulation:
@@ -329,11 +321,6 @@ class TileNoise:
         noise: Array = errors * (errors <= _MAX_RECORDED_NOISE * np.maximum(self._allowed_errors, allowed_by_summands))
         return noise
 
-    def _has_only_16_bit_inputs(self) -> bool:
-        """Return whether the result is more precise than all inputs, which have 16 bits."""
-        widest = self._pair.widest_input_dtype
-        return widest.size == 2 and widest.eps > self._pair.compute_precision.eps
-
     def _noise_per_unit_summand(self) -> float:
         """Return the noise that summands of size 1 explain. It is zero if the trusted results are exact.
 
@@ -350,8 +337,9 @@ class TileNoise:
         else:
             return 0.0
         # If even the most precise input has only 16 bits, a sum of products may round them to that input's dtype.
-        if self._has_only_16_bit_inputs() and self.only_sums_products:
-            return rounding_limits(pair.widest_input_dtype).noise
+        widest = pair.widest_input_dtype
+        if widest.size == 2 and widest.eps > pair.compute_precision.eps and self.only_sums_products:
+            return rounding_limits(widest).noise
         # Each element is divided by its allowed error, so that the largest values do not decide alone.
         summand_norm = float(np.linalg.norm((self.summand_sizes / self._allowed_errors).ravel()))
         trusted_error = float(np.linalg.norm((self._trusted_noise / self._allowed_errors).ravel()))

@@ -10,6 +10,7 @@
 | `mixed_precision` | Finds the float32 outputs that have the errors of matrix products in 16 bits              |
 | `other_truths`    | Reviews a failure if the reference's result in float64 is not the only right one          |
 | `quantised`       | Reviews a failure of 8-bit integers that were rounded from floats                         |
+| `scales`          | Reviews a failure of the float32 scales that belong to such values                        |
 | `small_faults`    | Checks a result that has passed for faults that are smaller than the allowed errors       |
 | `repeated_bias`   | Finds one of those faults: a scalar, such as a loss, that is off on nearby inputs too     |
 | `leaks`           | Finds another: small values where a mask or a ReLU should give exact zeros                |

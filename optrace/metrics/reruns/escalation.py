@@ -34,6 +34,7 @@ from optrace.metrics.reruns.other_truths import OTHER_TRUTHS, review_by_other_tr
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed
 from optrace.metrics.reruns.quantised import QUANTISED_PROBES, may_be_quantised, review_quantised
+from optrace.metrics.reruns.scales import review_scales
 from optrace.metrics.reruns.small_changes import TAIL_LENGTH, check_small_change
 from optrace.metrics.reruns.small_faults import (
     check_for_leak,
@@ -103,7 +104,8 @@ def _review(pair: ArrayPair, comparison: Comparison, context: OutputContext) -> 
         return reviewed
     if not pair.dtype.is_float_or_complex:
         return review_quantised(pair, reviewed, context)
-    return reviewed if by_truth is None else review_by_other_truths(pair, reviewed, context)
+    reviewed = review_scales(pair, reviewed, context)
+    return reviewed if reviewed or by_truth is None else review_by_other_truths(pair, reviewed, context)
 
 
 def _could_hide_a_fault(pair: ArrayPair) -> bool:

@@ -195,3 +195,12 @@ def test_rounded_factors_excuse_no_common_factor():
 
     case = record(scores, *seeded(2, 64, 96, dtype=BFLOAT16))
     assert "too large on average" in check(case, lambda query, key: scores(query, key) * 1.004, ref=scores).reason
+
+
+def test_log_probabilities_of_16_bit_logits_must_count_the_whole_vocabulary():
+    def top_log_probabilities(logits, vocabulary=4096):
+        logits = logits.float()
+        return logits.topk(20).values - logits[:, :vocabulary].logsumexp(-1, keepdim=True)
+
+    case = record(top_log_probabilities, (2 * seeded(4, 4096)).to(BFLOAT16))
+    assert not check(case, lambda logits: top_log_probabilities(logits, 4000), ref=top_log_probabilities)

@@ -1,0 +1,46 @@
+"""The float32 scales that a quantiser returns beside its 8-bit values."""
+
+import pytest
+
+from optrace import check
+from support import record
+from verdict_support import seeded, torch
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def gated_quantiser(rounded_to, change_scales=lambda scales: scales):
+    def quantise(gate, x):
+        values = (torch.nn.functional.silu(gate.float()).to(rounded_to) * x.float()).to(rounded_to).float()
+        scales = values.abs().amax(-1, keepdim=True) / 448
+        return (values / scales).to(torch.float8_e4m3fn), change_scales(scales)
+
+    return quantise
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_scales_may_come_from_values_that_were_rounded_to_the_inputs_dtype(dtype, rows, has_reference):
+    eager, fused = gated_quantiser(dtype), gated_quantiser(torch.float32)
+    for recorded, kernel in ((eager, fused), (fused, eager)):
+        case = record(recorded, *seeded(2, rows, 512, dtype=dtype))
+        assert check(case, kernel, ref=recorded if has_reference else None)
+
+
+WRONG_SCALES = {
+    "a common factor": lambda scales: scales * 1.002,
+    "stored in 16 bits": lambda scales: scales.bfloat16().float(),
+    "one row": lambda scales: torch.cat([scales[:-1], scales[-1:] * 1.005]),
+    "noisy": lambda scales: scales * (1 + 0.02 * seeded(*scales.shape)),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_SCALES)
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_wrong_scales_fail_beside_right_values(fault, has_reference):
+    fused = gated_quantiser(torch.float32)
+    case = record(fused, *seeded(2, 64, 512, dtype=torch.bfloat16))
+    verdict = check(case, gated_quantiser(torch.float32, WRONG_SCALES[fault]), ref=fused if has_reference else None)
+    assert verdict.reason.startswith("result[1]")
+    assert not verdict
