@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .float32 import PlainFloat32Kernel
 from .other_truths import EveryStepInFloat64, Float32Constants
-from .products import RoundedProducts, SimulatedAutocast
+from .products import NoisyProducts, RoundedProducts, SimulatedAutocast
 from .sixteen_bits import SimulatedRounding
 from .thresholds import NoisyThresholds
 from .variances import WrongVarianceDivisor
@@ -21,6 +21,7 @@ def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
     |----------------------|-------------------------------------------------------------------------------|
     | "rounding"           | Intermediate values get the rounding errors of the request's `dtype`          |
     | "products"           | Only the factors and the results of matrix products get those errors          |
+    | "noisy products"     | Every product of matrices gets a few times those errors                       |
     | "autocast"           | The values that autocast would keep in that dtype get those errors            |
     | "thresholds"         | Only the values that are compared or rounded get errors, and those are large  |
     | "variances"          | Each variance is divided by one fewer than its number of values               |
@@ -31,6 +32,8 @@ def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
     match request["kind"]:
         case "products":
             return RoundedProducts(dtype, seed)
+        case "noisy products":
+            return NoisyProducts(dtype, seed)
         case "autocast":
             return SimulatedAutocast(dtype, seed)
         case "thresholds":

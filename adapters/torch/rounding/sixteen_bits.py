@@ -36,6 +36,8 @@ class SimulatedRounding(UntracedMode):
     Some kernels also round their constants to the dtype, and others do not. An odd seed simulates the first kind.
     """
 
+    _error_in_gaps = 1  # the width of the range of an error, in gaps between neighbouring values of the dtype
+
     def __init__(self, dtype: torch.dtype, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype = dtype
@@ -94,7 +96,7 @@ class SimulatedRounding(UntracedMode):
         integer_type = _INTEGER_TYPES[values.dtype]
         gaps = limits.eps * values.abs().log2().floor().exp2()
         draws = torch.rand(values.shape, generator=self._generator, device="cpu").to(values.device) - 0.5
-        moved = values + draws * gaps
+        moved = values + self._error_in_gaps * draws * gaps
         marked = (moved.view(integer_type) & ~_MARK_MASK | _MARK).view(values.dtype)
         rounded = values.to(self._dtype).to(values.dtype)
         # Tiny values underflow as they would in 16 bits. Float32 values are spared, since the function may have chosen

@@ -23,7 +23,7 @@ _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax
 _MAX_ERROR_OF_PREDICTION = 1e-5
 
 _SimulatedKind: TypeAlias = Literal[
-    "rounding", "products", "autocast", "thresholds", "variances", "no float32", "float32 constants"
+    "rounding", "products", "noisy products", "autocast", "thresholds", "variances", "no float32", "float32 constants"
 ]
 NudgeKind: TypeAlias = Literal["scale", "rounded scale", "signs", "shrink", "common factor"] | _SimulatedKind
 
@@ -43,6 +43,7 @@ class InputNudge(NamedTuple):
 
     - "rounding" asks for the rounding errors that intermediate values have in the dtype whose eps is `step`.
     - "products" asks for those errors in only the factors and the results of matrix products.
+    - "noisy products" asks for a few times those errors, in every product of matrices.
     - "autocast" asks for those errors in the values that the framework's autocast keeps in that dtype.
     - "thresholds" asks for large errors in only those values that the op compares or rounds.
     - "variances" asks for the fault of dividing each variance of n values by n - 1.

@@ -11,6 +11,7 @@
 | `other_truths`    | Reviews a failure if the reference's result in float64 is not the only right one          |
 | `quantised`       | Reviews a failure of 8-bit integers that were rounded from floats                         |
 | `scales`          | Reviews a failure of the float32 scales that belong to such values                        |
+| `choices`         | Reviews a failure of indices that were chosen among nearly equal scores                   |
 | `small_faults`    | Checks a result that has passed for faults that are smaller than the allowed errors       |
 | `repeated_bias`   | Finds one of those faults: a scalar, such as a loss, that is off on nearby inputs too     |
 | `leaks`           | Finds another: small values where a mask or a ReLU should give exact zeros                |

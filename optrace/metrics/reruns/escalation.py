@@ -30,6 +30,7 @@ from optrace.metrics.default.simulation.runs import simulation_nudges
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.explicit import can_reject_large_errors
 from optrace.metrics.judge import judge
+from optrace.metrics.reruns.choices import nudges_for_choices, review_choices
 from optrace.metrics.reruns.other_truths import OTHER_TRUTHS, review_by_other_truths
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed
@@ -102,8 +103,10 @@ def _review(pair: ArrayPair, comparison: Comparison, context: OutputContext) -> 
     reviewed = review_without_truth(pair, comparison, context) if by_truth is None else by_truth
     if reviewed:
         return reviewed
-    if not pair.dtype.is_float_or_complex:
+    if may_be_quantised(pair.dtype):
         return review_quantised(pair, reviewed, context)
+    if not pair.dtype.is_float_or_complex:
+        return review_choices(pair, reviewed, context)
     reviewed = review_scales(pair, reviewed, context)
     return reviewed if reviewed or by_truth is None else review_by_other_truths(pair, reviewed, context)
 
@@ -140,4 +143,5 @@ def nudges_for(dtype: DType, element_count: int, arithmetic: Arithmetic) -> tupl
         nudges += OTHER_TRUTHS
     elif may_be_quantised(dtype):
         nudges += QUANTISED_PROBES
+    nudges += nudges_for_choices(dtype, element_count, arithmetic)
     return tuple(nudge for nudge in nudges if nudge != UNCHANGED_INPUTS)

@@ -51,7 +51,7 @@ def may_be_quantised(dtype: DType) -> bool:
 def review_quantised(pair: ArrayPair, failure: Comparison, context: OutputContext) -> Comparison:
     """Return a pass if rounding errors in floats explain the wrong integers. Otherwise return a failure."""
     max_error = failure.metrics["max_abs_error"]
-    if not may_be_quantised(pair.dtype) or max_error > _MAX_FLIP_OF_PACKED_CODES or pair.actual.size > _MOST_ELEMENTS:
+    if max_error > _MAX_FLIP_OF_PACKED_CODES or pair.actual.size > _MOST_ELEMENTS:
         return failure
     truth = context.run_in_float64(None)
     has_truth = pair.has_same_shape_and_kind(truth)

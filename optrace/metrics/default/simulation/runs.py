@@ -19,7 +19,7 @@ from optrace.model.elements import Array
 
 _RUN_COUNT = 8
 # A kernel may make more products of matrices than the reference does, as when it computes a recurrence in chunks.
-_FACTOR_FOR_OTHER_PRODUCTS = 2
+_FACTOR_FOR_OTHER_PRODUCTS = 1.5
 # This multiplies every input element by `1 + step`.
 _LARGER_INPUTS = InputNudge(seed=0, step=2.0**-12, kind="common factor")
 # This adds large errors to only the values that the op compares or rounds, to show whether the op has thresholds.
