@@ -95,3 +95,49 @@ def test_a_random_op_is_judged_by_its_distribution(call, op, wrong):
     torch.manual_seed(0)
     case = case_of(call, op)
     assert (check(case).status, check(case, wrong).status) == ("ran", "fail")
+
+
+def rank_four(rows, columns):
+    return normal(rows, 4) @ normal(4, columns)
+
+
+def with_rows_reversed(factor, change=lambda left: left):
+    """Return a right kernel that finds other bases than PyTorch does, because it meets the rows in another order."""
+
+    def kernel(a, *_, **__):
+        left, *others = factor(a.flip(-2))
+        return change(left.flip(-2)), *others
+
+    return kernel
+
+
+FACTORISATIONS = {"aten._linalg_svd": torch.linalg.svd, "aten.linalg_qr": lambda a: torch.linalg.qr(a, "complete")}
+
+
+@pytest.mark.parametrize("op", FACTORISATIONS)
+@pytest.mark.parametrize("matrix", [normal(30, 10), rank_four(30, 10)], ids=["full rank", "low rank"])
+def test_vectors_that_only_complete_a_basis_may_be_any_that_do(op, matrix):
+    factor = FACTORISATIONS[op]
+    case = case_of(lambda: factor(matrix), op)
+    assert check(case, with_rows_reversed(factor))
+    for change in (
+        lambda left: left * (torch.arange(30) < 29),
+        lambda left: left.roll(1, -1),
+        lambda left: left.half().float(),
+    ):
+        assert check(case, with_rows_reversed(factor, change)).status == "fail"
+
+
+def test_eigenvectors_of_equal_eigenvalues_may_be_any_basis_of_their_space():
+    def eigh(order):
+        def kernel(a, *_, **__):
+            values, vectors = torch.linalg.eigh(a.flip(0, 1))
+            return values, vectors.flip(0)[:, order]
+
+        return kernel
+
+    covariance = rank_four(20, 16).T @ rank_four(20, 16)
+    case = case_of(lambda: torch.linalg.eigh(covariance), "aten._linalg_eigh")
+    assert check(case, eigh(list(range(16))))
+    assert check(case, eigh([*range(14), 15, 14])).status == "fail"
+    assert check(case, eigh([0, 0, *range(2, 16)])).status == "fail"
