@@ -41,6 +41,7 @@ from .settings import compute_dtype as compute_dtype
 from .settings import restore as restore
 from .settings import snapshot as snapshot
 from .settings import state as state
+from .widening import with_every_step_in_double as with_every_step_in_double
 
 
 def recognises(cls: type) -> bool:

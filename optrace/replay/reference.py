@@ -6,10 +6,12 @@ framework's own op. A *nudge* is a slight random change of the input values. Rai
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 from optrace.metrics.default.nudges import InputNudge
 from optrace.model.errors import MissingDtype, Unsupported
+from optrace.model.protocols import Function
 from optrace.replay.binding.implementation import Implementation, MistypedName
 from optrace.replay.calling.devices import accelerators_of
 from optrace.replay.calling.exceptions import FunctionRaised
@@ -17,6 +19,7 @@ from optrace.replay.calling.prepared_call import PreparedCall
 from optrace.replay.calling.widening import can_widen, widen, with_every_step_in_double
 from optrace.replay.checking.observation import ObservedCall
 from optrace.replay.monitor import ProcessStage, StageMonitor
+from optrace.runtime import adapters
 from optrace.store.case import Case
 
 
@@ -94,10 +97,28 @@ class FunctionReference:
             # A `PreparedCall` builds the arguments.
             prepared_call = PreparedCall(case, self.implementation, device, self.stage_monitor, is_reference=True)
             self.stage_monitor.begin_stage(stage)
-            return prepared_call.call_and_observe(copy=True)
+            return prepared_call.call_and_observe(self._function_for(case, prepared_call), copy=True)
         except MistypedName:  # This is a mistake in the user's module, and no refusal of the input.
             raise
         except (FunctionRaised, Unsupported) as error:
             raise ReferenceRefuses(error, self.is_builtin) from error
         finally:
             self.stage_monitor.begin_stage(ProcessStage.OPTRACE_WORK)
+
+    def _function_for(self, case: Case, prepared_call: PreparedCall) -> Function:
+        """Return the reference, rewritten if the case asks for every step in double and the framework needs that."""
+        function = self.implementation.function
+        for framework in prepared_call.frameworks:
+            settings = case.record.state.get(framework, {})
+            has_refused_double = settings.get("every_step_in_double")
+            wants_no_float32 = settings.get("rounding", {}).get("kind") == "no float32"
+            if (has_refused_double or wants_no_float32) and (adapter := adapters.widening(framework)):
+                tensors = self.case.record.tensors if has_refused_double else case.record.tensors
+                dtypes = {id(prepared_call.live_tensors[name]): tensor.dtype for name, tensor in tensors.items()}
+                return adapter.with_every_step_in_double(function, partial(_dtype_of, dtypes))
+        return function
+
+
+def _dtype_of(dtypes_by_id: dict[int, str], live: Any) -> Any:
+    """Return the dtype that is listed for a framework's tensor, or else its own."""
+    return dtypes_by_id.get(id(live), live.dtype)

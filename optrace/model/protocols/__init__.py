@@ -45,6 +45,7 @@ from optrace.model.protocols.tensors import (
     Stateful,
     StreamWaiting,
     Tracing,
+    Widening,
 )
 from optrace.model.protocols.watching import (
     CoarseSums,
@@ -113,5 +114,6 @@ __all__ = [
     "Tensor",
     "TracedCalls",
     "Tracing",
+    "Widening",
     "WorkerSetup",
 ]

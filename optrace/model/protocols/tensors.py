@@ -165,6 +165,16 @@ class Autocasting(Protocol):
         """Return that 16-bit dtype, if the call was recorded under the setting and may have multiplied matrices."""
 
 
+class Widening(Protocol):
+    """A framework that can rewrite a function, so that it computes in double precision whatever floats it asks for."""
+
+    def with_every_step_in_double(self, function: Function, traced_dtype_of: Callable[[Any], str]) -> Function:
+        """Return a function that takes tensors in double precision, and makes the steps of `function` in it.
+
+        The steps are those that `function` makes if each tensor has the dtype that `traced_dtype_of` gives for it.
+        """
+
+
 class Tracing(Protocol):
     """A framework that runs a function once on stand-ins for its tensors, called tracers, as `jax.jit` does."""
 

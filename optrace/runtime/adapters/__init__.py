@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         ReducedPrecision,
         Stateful,
         Tracing,
+        Widening,
         WorkerSetup,
     )
     from optrace.model.record import Record, Tensor
@@ -133,6 +134,11 @@ def reduced_precision(framework: str) -> ReducedPrecision | None:
 def autocasting(framework: str) -> Autocasting | None:
     """Return the framework's adapter if it can tell when the factors of matrix products were cast to 16 bits."""
     return cast("Autocasting | None", _adapter_with("autocast_dtype", framework))
+
+
+def widening(framework: str) -> Widening | None:
+    """Return the framework's adapter if it can rewrite a function to compute in double precision."""
+    return cast("Widening | None", _adapter_with("with_every_step_in_double", framework))
 
 
 def compiler(framework: str) -> Compiler | None:
