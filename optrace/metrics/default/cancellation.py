@@ -232,7 +232,13 @@ class CancellationAndJumps:
 
     @cached_property
     def has_jumps(self) -> bool:
-        """Whether rounding may cause jumps. It cannot if the op compares only its inputs, which need no rounding."""
+        """Whether rounding may cause jumps. It cannot if a simulation shows that the op has no threshold."""
+        simulation = self._extra_results.simulation if self._extra_results else None
+        return self.is_steep_or_jumps and (simulation is None or simulation.has_thresholds)
+
+    @cached_property
+    def is_steep_or_jumps(self) -> bool:
+        """Whether rounding may move the result very far. It cannot if the op compares only its exact inputs."""
         if self._extra_results is None or not self._is_jump.any():
             return False
         usual_change = self._probes.step * quantile_of_nonzero(self._slopes, UPPER_QUARTILE)

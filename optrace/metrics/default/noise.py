@@ -32,7 +32,7 @@ from optrace.metrics.default.simulation.noise import SimulatedNoise
 from optrace.metrics.default.tolerance import ERROR_FACTOR_OF_16_BIT_SUMS, is_float32_or_wider, rounding_limits
 from optrace.metrics.rounding import gap_between_values
 from optrace.metrics.tiles import ArrayPair, Tile
-from optrace.model.dtypes import DTYPES
+from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _MAX_PLAUSIBLE_RELATIVE_ERROR = 0.25  # A result that is further off says nothing about the true value.
@@ -51,6 +51,7 @@ _MAX_BIAS_OVER_TRUSTED = 128  # A plain loop has up to this many times the bias 
 # These limit the error of one element, as a multiple of the noise of its summands.
 _MAX_WIDESPREAD_ERROR_OVER_NOISE = 12
 _MAX_ISOLATED_ERROR_OVER_NOISE = 6
+_MAX_ERROR_OVER_NOISE_OF_SUM = 16  # This gives the ordinary limit of a value that is as large as the summands.
 
 # These limit the mean relative error of a tile, as a multiple of its noise.
 _LIMIT_FOR_SUMS = 1.45  # A sum of products in 16 bits has nothing to round but its summands and its result.
@@ -163,6 +164,20 @@ class TileNoise:
         limited: Array = np.minimum(self._summand_noise, max_noise)
         return limited
 
+    def _noise_of_running_sums(self) -> Array:
+        """Return the noise that a long sum in float32 has, however much its summands cancel.
+
+        The gradient of a bias in front of a batch norm is an example: all that is left of it is this noise.
+        """
+        if not (self.only_sums_products and self._summand_noise.any()):
+            return np.zeros(())
+        noise: Array = self.summand_sizes * rounding_limits(self._dtype_of_running_sums()).noise
+        return noise
+
+    def _dtype_of_running_sums(self) -> DType:
+        precision = self._pair.compute_precision
+        return precision if is_float32_or_wider(precision) else DTYPES["float32"]
+
     def _has_many_low_precision_elements(self) -> bool:
         """Return whether the precision is below float32's, and there are enough elements to show the usual error."""
         has_many_elements = self._pair.actual.size >= MIN_ELEMENTS_FOR_STATISTICS
@@ -202,6 +217,7 @@ class TileNoise:
         # a random op, only a share of its error is allowed.
         share_of_expected_error = 1.0 if self.is_expected_near_float64.any() else _MAX_PLAUSIBLE_RELATIVE_ERROR
         by_summands = _MAX_ISOLATED_ERROR_OVER_NOISE * self._isolated_summand_noise()
+        by_summands = np.maximum(by_summands, _MAX_ERROR_OVER_NOISE_OF_SUM * self._noise_of_running_sums())
         limits = np.maximum(self._allowed_errors, by_summands) + share_of_expected_error * self._expected_errors
         if self._simulated:
             limits = np.maximum(limits, self._simulated.explainable_errors())
@@ -243,7 +259,8 @@ class TileNoise:
         relative_errors = self.errors[self._is_large] / self._error_scales[self._is_large]
         if not relative_errors.any():
             return 0.0
-        by_summands = _MEAN_OVER_DEVIATION * self._mean_relative_error(self._summand_noise)
+        summand_noise = np.maximum(self._summand_noise, self._noise_of_running_sums())
+        by_summands = _MEAN_OVER_DEVIATION * self._mean_relative_error(summand_noise)
         noise = math.hypot(self._mean_trusted_error(), by_summands)
         if is_float32_or_wider(self._pair.compute_precision):
             by_long_sums = abs(self._bias_of_plain_sum) / _LIMIT_IF_SUMMANDS_ARE_UNKNOWN
@@ -328,8 +345,7 @@ class TileNoise:
         always exact, and so shows nothing.
         """
         pair = self._pair
-        accumulator = pair.compute_precision if is_float32_or_wider(pair.compute_precision) else DTYPES["float32"]
-        accumulator_noise = rounding_limits(accumulator).noise
+        accumulator_noise = rounding_limits(self._dtype_of_running_sums()).noise
         if pair.actual.size < MIN_ELEMENTS_FOR_STATISTICS:
             min_noise = accumulator_noise  # With so few elements, the trusted results may be nearly exact by luck.
         elif self._trusted_noise.any() or pair.has_far_wider_expected_dtype:

@@ -31,7 +31,7 @@ _MAX_ERROR_OVER_SENSITIVITY = 12  # Correct kernels of real models reach 6.4. A 
 _NOTE_ONLY_NOISE = "one output is only rounding noise beside the call's other outputs, so its values were not compared"
 _NOTE_KERNEL_PROBED = (
     "values were allowed the error of larger ones that cancel, or of a threshold that rounding crossed; "
-    "a reference would check them more closely"
+    "a reference that runs in float64 would check them more closely"
 )
 
 

@@ -16,23 +16,26 @@ from optrace.metrics.comparison import NOTE_DOUBTFUL, Comparison
 from optrace.metrics.default.extra_results import ExtraResults
 from optrace.metrics.default.nudges import LARGE_NUDGES, SMALL_NUDGES, InputNudge, NudgedResults
 from optrace.metrics.default.scale import spread_sample
-from optrace.metrics.default.simulation.runs import is_far_off, simulate
-from optrace.metrics.default.tolerance import is_float32_or_wider
+from optrace.metrics.default.simulation.float32 import simulate_float32
+from optrace.metrics.default.simulation.runs import is_far_off, relative_distance, simulate
+from optrace.metrics.default.tolerance import is_float32_or_wider, rounding_limits
 from optrace.metrics.judge import judge_pair
 from optrace.metrics.reruns.mixed_precision import at_precision_of_reference
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed, judge_by_probing_reference
-from optrace.metrics.reruns.small_faults import (
-    check_against_float64_result,
-)
+from optrace.metrics.reruns.small_faults import check_against_float64_result
 from optrace.metrics.tiles import ArrayPair
-from optrace.model.dtypes import DType
+from optrace.model.dtypes import DTYPES, DType
+from optrace.model.elements import Array
 
 _NOTE_NOISIER = "it has clearly more rounding error than the trusted result"
+_NOTE_FAR_FROM_TRUTH = "it is far from the result in float64, but rounding can move this op so far: a fault could hide"
 
 # The metric `noise_ratio` is the kernel's error divided by the error of the expected or the recorded result.
 _NOISE_RATIO_FOR_NOTE = 2  # Above this, a pass gets a note.
 _NOISE_RATIO_FOR_NUDGES = 1.3  # Above this, a pass below float32 goes on to step 3.
+_FACTOR_FOR_FAR_NOTE = 2
+_MAX_ERROR_OVER_TRUSTED = 2
 _MAX_NUDGED_ELEMENTS = 2**24  # Seven results of this size in float64 take 900 MB.
 
 
@@ -62,10 +65,14 @@ def judge_with_truth(pair: ArrayPair, context: OutputContext) -> Comparison | No
             has_wrong_elements = "error_ratio" in comparison.metrics
             if probed is not None and (probed.passed or not has_wrong_elements):
                 comparison = probed
+        if not comparison and _errs_like_a_trusted_float32_result(pair, extra_results):
+            comparison = _judge_by_plain_float32_kernels(pair, extra_results, context) or comparison
     if comparison:
         comparison = check_against_float64_result(pair, comparison, extra_results, context)
     if comparison.is_doubtful:
         return replace(comparison, note=NOTE_DOUBTFUL)
+    if comparison and _is_far_from_truth(pair, float64_result):
+        return replace(comparison, note=_NOTE_FAR_FROM_TRUTH)
     if comparison and _is_noisier(comparison, pair, extra_results):
         return replace(comparison, note=_NOTE_NOISIER)
     return comparison
@@ -78,6 +85,35 @@ def _is_worth_simulating(pair: ArrayPair, extra_results: ExtraResults) -> bool:
     # A plain sum of products has no intermediate values, unless its factors are rounded to a dtype below its own.
     has_intermediate_values = not extra_results.only_sums_products or pair.arithmetic.is_at_precision_of_products
     return has_intermediate_values and not is_far_off(pair.actual, extra_results.float64_result)
+
+
+def _errs_like_a_trusted_float32_result(pair: ArrayPair, extra_results: ExtraResults) -> bool:
+    """Return whether a float32 result is about as near to the truth as the expected or the recorded result is."""
+    if pair.compute_precision != DTYPES["float32"] or not can_be_probed(pair.dtype, pair.actual.size):
+        return False
+    truth = extra_results.float64_result
+    trusted = [result for result in (pair.expected, extra_results.recorded) if result is not None]
+    trusted_error = max(relative_distance(result, truth) for result in trusted)
+    return relative_distance(pair.actual, truth) <= _MAX_ERROR_OVER_TRUSTED * trusted_error
+
+
+def _judge_by_plain_float32_kernels(
+    pair: ArrayPair, extra_results: ExtraResults, context: OutputContext
+) -> Comparison | None:
+    """Judge again, and allow the errors of simulated float32 kernels. Return None if there is no such simulation.
+
+    The recorded result cannot show that its own errors come from rounding, but a simulation can.
+    """
+    simulation = simulate_float32(extra_results.float64_result, context.run_in_float64)
+    return judge_pair(pair, None, replace(extra_results, simulation=simulation)) if simulation else None
+
+
+def _is_far_from_truth(pair: ArrayPair, truth: Array) -> bool:
+    """Return whether the result as a whole has a larger relative error than a single element usually may have."""
+    precision = pair.compute_precision
+    if not precision.is_float_or_complex or precision.size < 2:
+        return False
+    return relative_distance(pair.actual, truth) > _FACTOR_FOR_FAR_NOTE * rounding_limits(precision).value_rtol
 
 
 def _is_noisier(comparison: Comparison, pair: ArrayPair, extra_results: ExtraResults) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from optrace.metrics.default.nudges import InputNudge
 from optrace.metrics.default.scale import UPPER_QUARTILE, quantile_of_nonzero, sizes_ignoring_masks, spread_sample
+from optrace.metrics.default.simulation.runs import Simulation
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 
@@ -50,16 +51,24 @@ def excessive_error_ratio(
     error = mean_error(actual)
     if not error > chance_factor * max(_MIN_FAILING_ERROR, _TIMES_TRUSTED * max(map(mean_error, trusted))):
         return None
-    simulated_error = 0.0
+    simulation = simulate_float32(truth, run_reference)
+    if simulation is None:
+        return None
+    simulated_error = float(np.max([mean_error(result) for result in simulation.results]))  # This keeps a NaN.
+    if not error > chance_factor * _TIMES_SIMULATED * simulated_error:
+        return None
+    return error / max(simulated_error, _FLOAT32.eps / 4)
+
+
+def simulate_float32(truth: Array, run_reference: Callable[[InputNudge], Array | None]) -> Simulation | None:
+    """Return the results of simulated float32 kernels, or None if the reference cannot be simulated."""
+    results = []
     for nudge in FLOAT32_NUDGES:
         result = run_reference(nudge)
         if result is None or not _was_simulated(result, truth):
             return None
-        # Unlike `max`, `np.maximum` keeps a NaN.
-        simulated_error = float(np.maximum(simulated_error, mean_error(result)))
-    if not error > chance_factor * _TIMES_SIMULATED * simulated_error:
-        return None
-    return error / max(simulated_error, _FLOAT32.eps / 4)
+        results.append(result)
+    return Simulation(tuple(results), slopes=np.zeros(truth.shape), has_thresholds=False)
 
 
 def _was_simulated(result: Array, truth: Array) -> bool:

@@ -92,7 +92,12 @@ def _has_jumped(result: Array | None, truth: Array) -> bool:
 
 def is_far_off(result: Array, truth: Array) -> bool:
     """Return whether a sample of the result is too far from the truth for any rounding to excuse it."""
+    return relative_distance(result, truth) > _MAX_RELATIVE_ERROR
+
+
+def relative_distance(result: Array, truth: Array) -> float:
+    """Return the norm of a result's errors over the norm of the truth, in a sample. It is NaN if either has a NaN."""
     sampled_truth = spread_sample(np.atleast_1d(truth)).astype(np.complex128)
     with np.errstate(all="ignore"):
         errors = spread_sample(np.atleast_1d(result)).astype(np.complex128) - sampled_truth
-        return bool(np.linalg.norm(errors) > _MAX_RELATIVE_ERROR * np.linalg.norm(sampled_truth))
+        return float(np.linalg.norm(errors) / np.linalg.norm(sampled_truth))
