@@ -31,7 +31,7 @@ def test_a_kernel_may_be_better_than_a_recording_that_saturates(dtype):
     case = record(gelu_backward, *saturating_inputs(dtype))
     verdict = check(case, in_dtype(torch.float32, gelu_backward))
     assert verdict.passed
-    assert "a reference would check them more closely" in verdict.notes[0]
+    assert "a reference that runs in float64 would check them more closely" in verdict.notes[0]
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS)
