@@ -94,13 +94,9 @@ def compute_dtype(record: Record, device: str) -> str | None:
 
 
 def autocast_dtype(record: Record) -> str | None:
-    """Return the dtype to which autocast cast the factors of the call's matrix products, if it may have any."""
+    """Return the dtype to which autocast cast the factors of any matrix products in the call."""
     dtype_by_device = record.state.get("torch", {}).get("autocast", {})
     if not dtype_by_device or namespace_of(record.op) in BUILTIN_NAMESPACES:  # Autocast has run before a built-in op.
-        return None
-    shapes = [tensor.shape for tensor in record.tensors.values() if len(tensor.shape) >= 2]
-    # Two tensors of one shape are seldom factors. More often they are added, as a residual is.
-    if len(shapes) < 2 or shapes == [shapes[0]] * 2:
         return None
     return "bfloat16" if "bfloat16" in dtype_by_device.values() else "float16"
 

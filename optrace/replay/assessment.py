@@ -42,6 +42,7 @@ from optrace.replay.checking.result_layout import find_new_aliases, find_other_s
 from optrace.replay.checking.values import ArrayJudge, JudgingRules
 from optrace.replay.checking.verdict import Verdict
 from optrace.replay.op_knowledge import (
+    active_autocast_dtype,
     declared_compute_dtype,
     is_known_to_sum_coarsely,
     promises_new_tensors,
@@ -333,6 +334,7 @@ class Assessment:
             judge_arrays=self.judge_arrays,
             compute_dtype=declared_compute_dtype(record, self.options.device, launch_dtypes),
             autocast_dtype=recorded_autocast_dtype(record),
+            active_autocast_dtype=None if self.reference else active_autocast_dtype(record),
             advice_if_maybe_rounding=_ADVICE_IF_REFERENCE_REFUSES_DOUBLE
             if self.reference
             else _ADVICE_TO_PASS_A_REFERENCE,

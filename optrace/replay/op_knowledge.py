@@ -55,7 +55,17 @@ def declared_compute_dtype(record: Record, device: str | None, launch_dtypes: It
 
 
 def recorded_autocast_dtype(record: Record) -> str | None:
-    """Return the 16-bit dtype to which the call's framework cast the factors of its matrix products, if it did."""
+    """Return the dtype of `active_autocast_dtype`, if the call's inputs look like the factors of a matrix product."""
+    if not record.state:
+        return None
+    shapes = [tensor.shape for tensor in record.tensors.values() if len(tensor.shape) >= 2]
+    # Two tensors of one shape are seldom factors. More often they are added, as a residual is.
+    has_factors = len(shapes) >= 2 and shapes != [shapes[0]] * 2
+    return active_autocast_dtype(record) if has_factors else None
+
+
+def active_autocast_dtype(record: Record) -> str | None:
+    """Return the 16-bit dtype to which the framework cast the factors of any matrix products in the call."""
     for framework in record.state:  # `state` has the settings of each framework that were not at their defaults.
         with suppress(Unsupported):  # The recorded framework is not installed, and the case runs in another one.
             adapter = adapters.autocasting(framework)

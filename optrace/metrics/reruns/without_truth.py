@@ -28,7 +28,7 @@ _NOTE_NOISE_UNCHECKED = (
 )
 
 # A failure may be mere rounding if no error is above this many eps of the call's largest value.
-_EPS_OF_ROUNDING_IN_16_BITS = 8
+EPS_OF_ROUNDING_IN_16_BITS = 8
 _EPS_OF_ROUNDING_IN_WIDER_FLOATS = 2048
 
 
@@ -63,7 +63,7 @@ def _review_failure(pair: ArrayPair, failure: Comparison, context: OutputContext
     # The call's other outputs count too. An output that is zero in theory may be a sum of values as large as they are.
     largest_output = context.largest_output()
     is_wide = is_float32_or_wider(pair.compute_precision)
-    eps_count = _EPS_OF_ROUNDING_IN_WIDER_FLOATS if is_wide else _EPS_OF_ROUNDING_IN_16_BITS
+    eps_count = _EPS_OF_ROUNDING_IN_WIDER_FLOATS if is_wide else EPS_OF_ROUNDING_IN_16_BITS
     could_be_rounding = failure.metrics["max_abs_error"] <= eps_count * pair.compute_precision.eps * largest_output
     if (could_be_rounding or _could_be_jumps(pair, failure)) and can_be_probed(pair.dtype, pair.actual.size):
         probed = judge_by_probing_kernel(pair, context.kernel_result, largest_output)
@@ -72,7 +72,7 @@ def _review_failure(pair: ArrayPair, failure: Comparison, context: OutputContext
         could_be_rounding |= probed is not None and probed.could_be_rounding
     if pair.arithmetic.product_dtype and may_have_16_bit_products(pair):
         # Either result may have been computed from values in 16 bits, although it is wider.
-        error_of_16_bits = _EPS_OF_ROUNDING_IN_16_BITS * pair.arithmetic.product_dtype.eps
+        error_of_16_bits = EPS_OF_ROUNDING_IN_16_BITS * pair.arithmetic.product_dtype.eps
         could_be_rounding |= failure.metrics["max_abs_error"] <= error_of_16_bits * largest_computed_size(pair.expected)
     return replace(failure, could_be_rounding=could_be_rounding)
 

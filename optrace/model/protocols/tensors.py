@@ -162,7 +162,7 @@ class Autocasting(Protocol):
     """A framework with a setting under which it casts the float32 factors of matrix products to 16 bits."""
 
     def autocast_dtype(self, record: Record) -> str | None:
-        """Return that 16-bit dtype, if the call was recorded under the setting and may have multiplied matrices."""
+        """Return that 16-bit dtype, if the call was recorded under the setting."""
 
 
 class Widening(Protocol):

@@ -19,6 +19,7 @@ from optrace.metrics.explicit import worse_value
 from optrace.metrics.reruns.escalation import judge_with_escalation
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import largest_computed_size
+from optrace.metrics.reruns.without_truth import EPS_OF_ROUNDING_IN_16_BITS
 from optrace.metrics.rounding import dtype_of
 from optrace.model.criteria import Criteria
 from optrace.model.dtypes import DTYPES
@@ -43,6 +44,8 @@ class JudgingRules:
     judge_arrays: ArrayJudge = judge_with_escalation  # The default asks for a precise result only if it needs one.
     compute_dtype: str | None = None  # a lower precision in which either call was allowed to compute
     autocast_dtype: str | None = None  # the 16-bit dtype to which the framework cast the factors of matrix products
+    # This is that dtype even if no input looks like a factor. The op may multiply by weights that are not its inputs.
+    active_autocast_dtype: str | None = None
     # What the user can do if rounding might explain a failure, and there is no precise result to decide that.
     advice_if_maybe_rounding: str = ""
     # If an op has several right answers, this replaces the kernel's answer by the right one nearest to the expected.
@@ -118,12 +121,22 @@ def _judge_output(
         return verdict
     reason = f"{name}: {comparison.reason}{remark_on_row_positions(actual)}"
     verdict = Verdict("fail", reason, comparison.metrics, cause="values")
-    if rules.advice_if_maybe_rounding and comparison.could_be_rounding:
+    if rules.advice_if_maybe_rounding and (
+        comparison.could_be_rounding or _could_be_autocast(comparison, rules, context)
+    ):
         verdict.reason += f"; rounding could explain this: {rules.advice_if_maybe_rounding}"
     if rules.wants_error_maps:
         precise = None if criteria else context.run_in_float64(None)  # None asks for unchanged inputs.
         verdict.error_map = error_map(actual.array, expected.array, dtype=dtype, precise=precise)
     return verdict
+
+
+def _could_be_autocast(failure: Comparison, rules: JudgingRules, context: OutputContext) -> bool:
+    """Return whether the errors are as small as those of products in 16 bits, in a call that ran under autocast."""
+    if rules.active_autocast_dtype is None or "error_ratio" not in failure.metrics:
+        return False
+    largest_error = EPS_OF_ROUNDING_IN_16_BITS * DTYPES[rules.active_autocast_dtype].eps * context.largest_output()
+    return failure.metrics["max_abs_error"] <= largest_error
 
 
 def _largest_expected_value(pairs: list[OutputPair]) -> float:

@@ -204,3 +204,20 @@ def test_log_probabilities_of_16_bit_logits_must_count_the_whole_vocabulary():
 
     case = record(top_log_probabilities, (2 * seeded(4, 4096)).to(BFLOAT16))
     assert not check(case, lambda logits: top_log_probabilities(logits, 4000), ref=top_log_probabilities)
+
+
+def test_a_small_failure_under_autocast_names_the_reference_if_the_weights_are_no_arguments():
+    weight = seeded(256, 256, seed=1) / 16
+
+    def block(x):
+        return x + F.linear(x, weight)
+
+    def in_float32(x):
+        with torch.autocast("cpu", enabled=False):
+            return block(x)
+
+    with torch.autocast("cpu", BFLOAT16):
+        case = record(block, seeded(64, 256))
+    assert "pass --ref" in check(case, in_float32).reason
+    assert check(case, in_float32, ref=block)
+    assert "pass --ref" not in check(case, lambda x: -block(x)).reason
