@@ -110,10 +110,11 @@ class FunctionReference:
         function = self.implementation.function
         for framework in prepared_call.frameworks:
             settings = case.record.state.get(framework, {})
-            has_refused_double = settings.get("every_step_in_double")
+            # This is set if the reference raised on float64 inputs. Its steps are then found with the recorded dtypes.
+            needs_recorded_dtypes = settings.get("every_step_in_double")
             wants_no_float32 = settings.get("rounding", {}).get("kind") == "no float32"
-            if (has_refused_double or wants_no_float32) and (adapter := adapters.widening(framework)):
-                tensors = self.case.record.tensors if has_refused_double else case.record.tensors
+            if (needs_recorded_dtypes or wants_no_float32) and (adapter := adapters.widening(framework)):
+                tensors = self.case.record.tensors if needs_recorded_dtypes else case.record.tensors
                 dtypes = {id(prepared_call.live_tensors[name]): tensor.dtype for name, tensor in tensors.items()}
                 return adapter.with_every_step_in_double(function, partial(_dtype_of, dtypes))
         return function

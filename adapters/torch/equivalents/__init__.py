@@ -15,12 +15,14 @@ from optrace.model.protocols import Array, Record
 from . import factorisations
 
 
+@np.errstate(all="ignore")  # A kernel's results may hold NaN or Inf.
 def nearest(record: Record, inputs: Callable[[str], Array], actual: list[Array], expected: list[Array]) -> list[Array]:
     """Return the kernel's results for a built-in op, changed towards the expected ones as far as the op allows.
 
     `inputs` returns the values of an input tensor, given its name.
     """
-    if not all(array.size for array in actual):  # The call did not ask for some result, such as eigenvectors.
+    # The call may not have asked for some result, such as eigenvectors. Only `qr` leaves the other result free then.
+    if not all(array.size for array in actual[1 if "linalg_qr" in record.op else 0 :]):
         return actual
     arguments = record.params | dict(record.named_arguments)  # `params` has the defaults that the call did not pass.
     short_name = record.op.split(".")[1].removeprefix("_")  # such as "linalg_svd" for "aten._linalg_svd.default"

@@ -11,7 +11,8 @@ import numpy as np
 
 from optrace.model.protocols import Array
 
-_MAX_ERROR = 256  # in eps. LAPACK's errors are about 10 for 64 rows, and a product in TF32 has over 2,000.
+# This is in eps, and is multiplied by the square root of the matrix's size. LAPACK's errors are about a sixth of it.
+_MAX_ERROR = 8
 
 
 def nearest_eigh(actual: list[Array], expected: list[Array]) -> list[Array]:
@@ -37,6 +38,8 @@ def nearest_svd(actual: list[Array], expected: list[Array]) -> list[Array]:
 def nearest_qr(actual: list[Array], expected: list[Array]) -> list[Array]:
     """Return the orthonormal factor and the triangular factor."""
     q, r = actual
+    if not q.size:  # The call asked for the triangular factor alone. Each of its rows may have either sign.
+        return [q, _adjoint(_adjoint(r) * nearest_phases(_adjoint(r), _adjoint(expected[1])))]
     # Each column of the product is measured by itself, because a small column is factored as accurately as a large one.
     has_same_product = _is_near(_widen(q) @ r, _widen(expected[0]) @ expected[1], q.dtype, axes=(-2,))
     if has_same_product and _is_orthonormal(q) and not np.tril(r, -1).any():
@@ -60,8 +63,10 @@ def _is_near(values: Array, expected: Array, dtype: np.dtype, axes: tuple[int, .
     """Return whether each norm over these axes of the errors is as small as rounding in the dtype makes it."""
     if dtype not in (np.float32, np.float64, np.complex64, np.complex128):
         return False
-    errors, sizes = np.linalg.norm(values - expected, axis=axes), np.linalg.norm(expected, axis=axes)
-    return bool((errors <= _MAX_ERROR * np.finfo(dtype).eps * sizes).all())
+    scales = np.abs(expected).max(axes, keepdims=True) + np.finfo(np.float64).tiny  # Squares must not overflow.
+    errors = np.linalg.norm((values - expected) / scales, axis=axes)
+    sizes = np.linalg.norm(expected / scales, axis=axes)
+    return bool((errors <= _MAX_ERROR * max(values.shape[-2:]) ** 0.5 * np.finfo(dtype).eps * sizes).all())
 
 
 def _adjoint(matrices: Array) -> Array:

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .float32 import PlainFloat32Kernel
 from .other_truths import EveryStepInFloat64, Float32Constants
-from .products import NoisyProducts, RoundedProducts, SimulatedAutocast
+from .products import RoundedProducts, SimulatedAutocast
 from .sixteen_bits import SimulatedRounding
 from .thresholds import NoisyThresholds
 from .variances import WrongVarianceDivisor
@@ -21,21 +21,20 @@ def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
     |----------------------|-------------------------------------------------------------------------------|
     | "rounding"           | Intermediate values get the rounding errors of the request's `dtype`          |
     | "products"           | Only the factors and the results of matrix products get those errors          |
-    | "noisy products"     | Every product of matrices gets a few times those errors                       |
     | "autocast"           | The values that autocast would keep in that dtype get those errors            |
     | "thresholds"         | Only the values that are compared or rounded get errors, and those are large  |
     | "variances"          | Each variance is divided by one fewer than its number of values               |
     | "no float32"         | Steps that the function makes in float32 are made in float64                  |
     | "float32 constants"  | A constant such as `1 - beta` is computed in float32                          |
+
+    In the first three kinds, the errors of a 16-bit dtype are multiplied by the request's `factor`.
     """
-    dtype, seed = getattr(torch, request["dtype"]), request["seed"]
+    dtype, seed, factor = getattr(torch, request["dtype"]), request["seed"], request["factor"]
     match request["kind"]:
         case "products":
-            return RoundedProducts(dtype, seed)
-        case "noisy products":
-            return NoisyProducts(dtype, seed)
+            return RoundedProducts(dtype, seed, factor)
         case "autocast":
-            return SimulatedAutocast(dtype, seed)
+            return SimulatedAutocast(dtype, seed, factor)
         case "thresholds":
             return NoisyThresholds(seed)
         case "variances":
@@ -44,4 +43,4 @@ def simulation_mode(request: Mapping[str, Any]) -> TorchDispatchMode:
             return EveryStepInFloat64()  # type: ignore[no-untyped-call]
         case "float32 constants":
             return Float32Constants()  # type: ignore[no-untyped-call]
-    return PlainFloat32Kernel(seed) if dtype == torch.float32 else SimulatedRounding(dtype, seed)
+    return PlainFloat32Kernel(seed) if dtype == torch.float32 else SimulatedRounding(dtype, seed, factor)

@@ -60,18 +60,6 @@ class RoundedProducts(SimulatedRounding):
         return copy
 
 
-class NoisyProducts(RoundedProducts):
-    """A context in which every product of matrices has a few times the error of rounding to `dtype`.
-
-    Two scores that rounding could put in the other order then change places in many runs.
-    """
-
-    _error_in_gaps = 4
-
-    def _is_step_in_16_bits(self, inputs: list[Tensor]) -> bool:
-        return True
-
-
 class SimulatedAutocast(RoundedProducts):
     """A context in which ops are rounded as under `torch.autocast`.
 

@@ -31,16 +31,15 @@ _MARK_MASK = 0b11_1111_1111
 
 
 class SimulatedRounding(UntracedMode):
-    """A context in which PyTorch's ops have the rounding errors of `dtype`, drawn from `seed`.
+    """A context in which PyTorch's ops have `error_factor` times the rounding errors of `dtype`, drawn from `seed`.
 
     Some kernels also round their constants to the dtype, and others do not. An odd seed simulates the first kind.
     """
 
-    _error_in_gaps = 1  # the width of the range of an error, in gaps between neighbouring values of the dtype
-
-    def __init__(self, dtype: torch.dtype, seed: int) -> None:
+    def __init__(self, dtype: torch.dtype, seed: int, error_factor: float = 1) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype = dtype
+        self._error_factor = error_factor
         self._rounds_constants = seed % 2 == 1
         self._generator = generator_of_errors(seed)
         self._stands_for_16_bits_by_storage: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
@@ -96,7 +95,7 @@ class SimulatedRounding(UntracedMode):
         integer_type = _INTEGER_TYPES[values.dtype]
         gaps = limits.eps * values.abs().log2().floor().exp2()
         draws = torch.rand(values.shape, generator=self._generator, device="cpu").to(values.device) - 0.5
-        moved = values + self._error_in_gaps * draws * gaps
+        moved = values + self._error_factor * draws * gaps
         marked = (moved.view(integer_type) & ~_MARK_MASK | _MARK).view(values.dtype)
         rounded = values.to(self._dtype).to(values.dtype)
         # Tiny values underflow as they would in 16 bits. Float32 values are spared, since the function may have chosen

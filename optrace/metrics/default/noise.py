@@ -171,7 +171,10 @@ class TileNoise:
         """
         if not (self.only_sums_products and self._summand_noise.any()):
             return np.zeros(())
-        noise: Array = self.summand_sizes * rounding_limits(self._dtype_of_running_sums()).noise
+        # All elements have about the same noise for the size of their summands. So one large error is not noise.
+        has_summands = self.summand_sizes > 0
+        usual_error = float(np.quantile(self.errors[has_summands] / self.summand_sizes[has_summands], UPPER_QUARTILE))
+        noise: Array = self.summand_sizes * min(usual_error, rounding_limits(self._dtype_of_running_sums()).noise)
         return noise
 
     def _dtype_of_running_sums(self) -> DType:
@@ -242,15 +245,15 @@ class TileNoise:
         """Return the kernel's mean relative error, as a multiple of `_mean_trusted_error`."""
         return self._mean_relative_error(self.errors) / self._mean_trusted_error()
 
-    def is_too_noisy(self, has_jumps: bool) -> bool:
+    def is_too_noisy(self, is_steep_or_jumps: bool) -> bool:
         """Return whether the tile's mean error is larger than a correct kernel's.
 
-        `has_jumps` says that small changes of the inputs make the result jump, or move very steeply.
+        `is_steep_or_jumps` says that small changes of the inputs make the result jump, or move very steeply.
         """
         if simulated := self._simulated:
             if simulated.explains_errors():
                 return False
-            if simulated.is_far_noisier(self._trusted_errors(), has_jumps):
+            if simulated.is_far_noisier(self._trusted_errors(), is_steep_or_jumps):
                 return True
         return self._error_over_limit() > 1
 
@@ -306,7 +309,8 @@ class TileNoise:
         if result is None or not self._is_measured.any():
             return False
         largest_true_size = np.abs(self.float64_result * self._is_measured).max()
-        return bool(largest_true_size < self._pair.compute_precision.eps * np.abs(result).max())
+        largest_size = np.abs(result).max(where=self._is_measured & np.isfinite(result), initial=0)
+        return bool(largest_true_size < self._pair.compute_precision.eps * largest_size)
 
     def _flag_plausible_errors(self, errors: Array, result: Array) -> Array:
         """Flag the errors of a result that are small enough to come from rounding. If most are not, flag none.

@@ -23,7 +23,7 @@ _SHRUNK_SIZE = 0.5  # At this root mean square, values do not saturate a softmax
 _MAX_ERROR_OF_PREDICTION = 1e-5
 
 _SimulatedKind: TypeAlias = Literal[
-    "rounding", "products", "noisy products", "autocast", "thresholds", "variances", "no float32", "float32 constants"
+    "rounding", "products", "autocast", "thresholds", "variances", "no float32", "float32 constants"
 ]
 NudgeKind: TypeAlias = Literal["scale", "rounded scale", "signs", "shrink", "common factor"] | _SimulatedKind
 
@@ -41,9 +41,9 @@ class InputNudge(NamedTuple):
 
     These kinds leave the inputs alone, and ask the op's framework to simulate errors inside the op:
 
-    - "rounding" asks for the rounding errors that intermediate values have in the dtype whose eps is `step`.
+    - "rounding" asks for the rounding errors that intermediate values have in the dtype whose eps is `step`. A
+      `step` of twice that eps asks for twice those errors.
     - "products" asks for those errors in only the factors and the results of matrix products.
-    - "noisy products" asks for a few times those errors, in every product of matrices.
     - "autocast" asks for those errors in the values that the framework's autocast keeps in that dtype.
     - "thresholds" asks for large errors in only those values that the op compares or rounds.
     - "variances" asks for the fault of dividing each variance of n values by n - 1.
@@ -76,7 +76,7 @@ class InputNudge(NamedTuple):
         if self.kind == "signs":
             return signed
         size = math.sqrt(np.square(np.abs(values[np.isfinite(values)])).mean())
-        return signed * min(1.0, _SHRUNK_SIZE / size)
+        return signed * (_SHRUNK_SIZE / max(_SHRUNK_SIZE, size))
 
 
 SMALL_NUDGES = tuple(InputNudge(seed, step) for seed in _SEEDS for step in (_SMALL_STEP, -_SMALL_STEP))
@@ -122,4 +122,6 @@ def is_sum_of_products(float64_result: Array, nudged: NudgedResults) -> bool:
     up, down, half_up = (nudged[nudge] for nudge in LARGE_NUDGES)
     with np.errstate(all="ignore"):
         predicted = (6 * float64_result + 3 * up - down) / 8
-        return bool(np.abs(half_up - predicted).sum() < _MAX_ERROR_OF_PREDICTION * np.abs(up - down).sum())
+        is_finite = np.isfinite(float64_result)  # A mask of -Inf says nothing about the other elements.
+        errors, changes = np.abs(half_up - predicted), np.abs(up - down)
+        return bool(errors.sum(where=is_finite) < _MAX_ERROR_OF_PREDICTION * changes.sum(where=is_finite))

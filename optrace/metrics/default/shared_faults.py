@@ -55,15 +55,15 @@ def describe_bias(bias: float) -> str:
     return f"values are {amount} on average, which rounding cannot explain"
 
 
-def find_excess_noise(noise: TileNoise, has_jumps: bool) -> SharedFault | None:
+def find_excess_noise(noise: TileNoise, is_steep_or_jumps: bool) -> SharedFault | None:
     """Return a fault if the tile's errors are larger than a correct kernel's, or fit a wrong factor in the op.
 
-    `has_jumps` says that small changes of the inputs make the result jump, or move very steeply.
+    `is_steep_or_jumps` says that small changes of the inputs make the result jump, or move very steeply.
     """
     noise_ratio = noise.ratio_to_trusted_error()
     if noise.shows_wrong_inner_scale():
         return SharedFault("the errors are those of a wrong scale inside the op", {"noise_ratio": noise_ratio})
-    if not noise.is_too_noisy(has_jumps):
+    if not noise.is_too_noisy(is_steep_or_jumps):
         return None
     description = f"the error is {noise_ratio:.2g} times the trusted result's, which rounding cannot explain"
     return SharedFault(description, {"noise_ratio": noise_ratio})

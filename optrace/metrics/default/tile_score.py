@@ -161,7 +161,7 @@ def _score_floats(
         return TileScore(float(tile.distance.max()), ratios)
     fault = find_shared_fault(pair, tile, sizes, np.maximum(allowed_errors, tile.distance), noise)
     if noise and not fault:
-        fault = find_excess_noise(noise, has_jumps=cancellation is not None and cancellation.is_steep_or_jumps)
+        fault = find_excess_noise(noise, is_steep_or_jumps=cancellation is not None and cancellation.is_steep_or_jumps)
     ratio_to_trusted_error = noise.ratio_to_trusted_error() if noise else 0.0
     return TileScore(float(tile.distance.max()), ratios, fault, ratio_to_trusted_error, doubtful_count)
 

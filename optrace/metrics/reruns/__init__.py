@@ -8,10 +8,7 @@
 | `without_truth`   | Reviews a verdict if there is no such result                                              |
 | `probing`         | Runs the op on changed inputs, to see whether values cancel or cross a threshold in it    |
 | `mixed_precision` | Finds the float32 outputs that have the errors of matrix products in 16 bits              |
-| `other_truths`    | Reviews a failure if the reference's result in float64 is not the only right one          |
-| `quantised`       | Reviews a failure of 8-bit integers that were rounded from floats                         |
-| `scales`          | Reviews a failure of the float32 scales that belong to such values                        |
-| `choices`         | Reviews a failure of indices that were chosen among nearly equal scores                   |
+| `failure_reviews` | Reviews the failures of some kinds of result, such as indices and quantised values        |
 | `small_faults`    | Checks a result that has passed for faults that are smaller than the allowed errors       |
 | `repeated_bias`   | Finds one of those faults: a scalar, such as a loss, that is off on nearby inputs too     |
 | `leaks`           | Finds another: small values where a mask or a ReLU should give exact zeros                |

@@ -30,12 +30,12 @@ from optrace.metrics.default.simulation.runs import simulation_nudges
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.explicit import can_reject_large_errors
 from optrace.metrics.judge import judge
-from optrace.metrics.reruns.choices import nudges_for_choices, review_choices
-from optrace.metrics.reruns.other_truths import OTHER_TRUTHS, review_by_other_truths
+from optrace.metrics.reruns.failure_reviews.choices import nudges_for_choices, review_choices
+from optrace.metrics.reruns.failure_reviews.other_truths import OTHER_TRUTHS, review_by_other_truths
+from optrace.metrics.reruns.failure_reviews.quantised import QUANTISED_PROBES, may_be_quantised, review_quantised
+from optrace.metrics.reruns.failure_reviews.rounded_steps import nudges_for_rounded_steps, review_rounded_steps
 from optrace.metrics.reruns.output_context import OutputContext
 from optrace.metrics.reruns.probing import can_be_probed
-from optrace.metrics.reruns.quantised import QUANTISED_PROBES, may_be_quantised, review_quantised
-from optrace.metrics.reruns.scales import review_scales
 from optrace.metrics.reruns.small_changes import TAIL_LENGTH, check_small_change
 from optrace.metrics.reruns.small_faults import (
     check_for_leak,
@@ -107,7 +107,7 @@ def _review(pair: ArrayPair, comparison: Comparison, context: OutputContext) -> 
         return review_quantised(pair, reviewed, context)
     if not pair.dtype.is_float_or_complex:
         return review_choices(pair, reviewed, context)
-    reviewed = review_scales(pair, reviewed, context)
+    reviewed = review_rounded_steps(pair, reviewed, context)
     return reviewed if reviewed or by_truth is None else review_by_other_truths(pair, reviewed, context)
 
 
@@ -144,4 +144,5 @@ def nudges_for(dtype: DType, element_count: int, arithmetic: Arithmetic) -> tupl
     elif may_be_quantised(dtype):
         nudges += QUANTISED_PROBES
     nudges += nudges_for_choices(dtype, element_count, arithmetic)
+    nudges += nudges_for_rounded_steps(dtype, element_count, arithmetic)
     return tuple(nudge for nudge in nudges if nudge != UNCHANGED_INPUTS)

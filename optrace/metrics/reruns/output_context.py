@@ -35,5 +35,5 @@ class OutputContext(NamedTuple):
     arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: RunOnChangedInputs = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
-    has_8_bit_output: Callable[[], bool] = lambda: False  # whether one of those outputs has quantised values
+    has_mostly_16_bit_inputs: Callable[[], bool] = lambda: False  # whether any wider float inputs are small
     inputs_of_same_shape: Callable[[], list[FloatInput]] = list  # the float inputs that have the output's shape

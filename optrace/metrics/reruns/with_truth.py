@@ -29,13 +29,13 @@ from optrace.model.dtypes import DTYPES, DType
 from optrace.model.elements import Array
 
 _NOTE_NOISIER = "it has clearly more rounding error than the trusted result"
-_NOTE_FAR_FROM_TRUTH = "it is far from the result in float64, but rounding can move this op so far: a fault could hide"
+_NOTE_FAR_FROM_TRUTH = "it is far from the result in float64; rounding can explain that, but a fault could too"
 
 # The metric `noise_ratio` is the kernel's error divided by the error of the expected or the recorded result.
 _NOISE_RATIO_FOR_NOTE = 2  # Above this, a pass gets a note.
 _NOISE_RATIO_FOR_NUDGES = 1.3  # Above this, a pass below float32 goes on to step 3.
-_FACTOR_FOR_FAR_NOTE = 2
-_MAX_ERROR_OVER_TRUSTED = 2
+_FACTOR_FOR_FAR_NOTE = 2  # times the relative error that one element may usually have
+_MAX_SHARED_ERROR = 1e-3  # A larger relative error in float32 has another cause, such as random numbers.
 _MAX_NUDGED_ELEMENTS = 2**24  # Seven results of this size in float64 take 900 MB.
 
 
@@ -65,7 +65,7 @@ def judge_with_truth(pair: ArrayPair, context: OutputContext) -> Comparison | No
             has_wrong_elements = "error_ratio" in comparison.metrics
             if probed is not None and (probed.passed or not has_wrong_elements):
                 comparison = probed
-        if not comparison and _errs_like_a_trusted_float32_result(pair, extra_results):
+        if not comparison and _shares_error_of_recording(pair, extra_results):
             comparison = _judge_by_plain_float32_kernels(pair, extra_results, context) or comparison
     if comparison:
         comparison = check_against_float64_result(pair, comparison, extra_results, context)
@@ -87,14 +87,13 @@ def _is_worth_simulating(pair: ArrayPair, extra_results: ExtraResults) -> bool:
     return has_intermediate_values and not is_far_off(pair.actual, extra_results.float64_result)
 
 
-def _errs_like_a_trusted_float32_result(pair: ArrayPair, extra_results: ExtraResults) -> bool:
-    """Return whether a float32 result is about as near to the truth as the expected or the recorded result is."""
-    if pair.compute_precision != DTYPES["float32"] or not can_be_probed(pair.dtype, pair.actual.size):
+def _shares_error_of_recording(pair: ArrayPair, extra_results: ExtraResults) -> bool:
+    """Return whether a float32 result is nearer to the recorded result than that is to the truth."""
+    recorded = extra_results.recorded
+    if recorded is None or pair.compute_precision != DTYPES["float32"] or not can_be_probed(pair.dtype, recorded.size):
         return False
-    truth = extra_results.float64_result
-    trusted = [result for result in (pair.expected, extra_results.recorded) if result is not None]
-    trusted_error = max(relative_distance(result, truth) for result in trusted)
-    return relative_distance(pair.actual, truth) <= _MAX_ERROR_OVER_TRUSTED * trusted_error
+    recorded_error = relative_distance(recorded, extra_results.float64_result)
+    return relative_distance(pair.actual, recorded) < recorded_error < _MAX_SHARED_ERROR
 
 
 def _judge_by_plain_float32_kernels(

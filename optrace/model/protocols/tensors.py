@@ -171,7 +171,7 @@ class Widening(Protocol):
     def with_every_step_in_double(self, function: Function, traced_dtype_of: Callable[[Any], str]) -> Function:
         """Return a function that takes tensors in double precision, and makes the steps of `function` in it.
 
-        The steps are those that `function` makes if each tensor has the dtype that `traced_dtype_of` gives for it.
+        To find the steps, trace `function`. `traced_dtype_of(tensor)` gives the dtype to trace each argument with.
         """
 
 

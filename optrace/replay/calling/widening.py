@@ -70,12 +70,13 @@ def _settings_in_double(nudge: InputNudge | None) -> dict[str, Any]:
     """Return the settings under which a framework runs a widened case: no autocast, no TF32, and 64 bits in JAX.
 
     Some nudges leave the inputs alone, and ask the framework to simulate errors in the intermediate values. The `step`
-    of such a nudge is the eps of the dtype to simulate.
+    of such a nudge is the eps of the dtype to simulate, times a small factor on its errors.
     """
     if nudge is None or not nudge.is_simulated:
         return {"double": True}
-    dtype = next(name for name in ("bfloat16", "float16", "float32") if DTYPES[name].eps == nudge.step)
-    return {"double": True, "rounding": {"kind": nudge.kind, "dtype": dtype, "seed": nudge.seed}}
+    dtype = next(name for name in ("bfloat16", "float16", "float32") if DTYPES[name].eps <= nudge.step)
+    factor = nudge.step / DTYPES[dtype].eps
+    return {"double": True, "rounding": {"kind": nudge.kind, "dtype": dtype, "seed": nudge.seed, "factor": factor}}
 
 
 def with_nudged_inputs(case: Case, nudge: InputNudge) -> Case:

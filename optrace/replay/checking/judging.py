@@ -78,6 +78,7 @@ def judge_call(
             recorded_result=lambda: array_in(recorded()),
             arithmetic=arithmetic,
             kernel_result=lambda nudge: array_in(nudged_kernel(nudge)),
+            has_mostly_16_bit_inputs=inputs.have_mostly_16_bits,
             inputs_of_same_shape=lambda: inputs.floats_of_same_shape(name, outputs[name]),
         )
 

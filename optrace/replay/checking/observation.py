@@ -5,6 +5,7 @@ description (dtype, shape, strides and so on), and an `Array` is a NumPy array.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -14,6 +15,8 @@ from optrace.metrics.reruns.output_context import FloatInput
 from optrace.model.dtypes import DTYPES
 from optrace.model.elements import Array
 from optrace.model.record import Tensor
+
+_MIN_HALVES_OVER_WIDER = 8
 
 
 @dataclass(slots=True)
@@ -91,6 +94,14 @@ class CallInputs:
         halves = [name for name in most_precise_first if DTYPES[name].size == 2]
         widest = most_precise_first[0] if most_precise_first else None
         return Arithmetic(compute_dtype, widest, halves[-1] if halves else None, autocast_dtype)
+
+    def have_mostly_16_bits(self) -> bool:
+        """Return whether the floats of 16 bits far outnumber the wider ones, which may be scales or statistics."""
+        counts_by_size: Counter[int] = Counter()
+        for tensor in self.tensors.values():
+            if DTYPES[tensor.dtype].is_float_or_complex and tensor.role not in ("out", "scratch"):
+                counts_by_size[min(DTYPES[tensor.dtype].size, 4)] += tensor.count
+        return counts_by_size[2] > _MIN_HALVES_OVER_WIDER * counts_by_size[4]
 
     def written_input(self, output_name: str) -> str | None:
         """Return the name of the input that this output is, or None if the output is a result."""

@@ -68,11 +68,11 @@ def judge_values(
     `number_dtype` is the dtype of the tensors from which any Python float among the outputs was computed.
     `context_of` takes an output's name, and returns ways to get other versions of it, such as the precise one.
     """
-    largest_output, has_8_bit_output = partial(_largest_expected_value, pairs), partial(_has_8_bit_output, pairs)
-    judged = []
-    for pair in pairs:
-        context = context_of(pair.name)._replace(largest_output=largest_output, has_8_bit_output=has_8_bit_output)
-        judged.append(_judge_output(pair, rules, number_dtype, context))
+    largest_output = partial(_largest_expected_value, pairs)
+    judged = (
+        _judge_output(pair, rules, number_dtype, context_of(pair.name)._replace(largest_output=largest_output))
+        for pair in pairs
+    )
     verdicts = [verdict for verdict in judged if verdict is not None]
     if not verdicts:
         return Verdict("ran", "there is nothing to compare: no result, and no input changed")
@@ -144,12 +144,6 @@ def _largest_expected_value(pairs: list[OutputPair]) -> float:
     arrays = [pair.expected.array for pair in pairs if pair.expected.array is not None]
     float_arrays = [array for array in arrays if not array.dtype.names and dtype_of(array.dtype).is_float_or_complex]
     return max(map(largest_computed_size, float_arrays), default=0.0)
-
-
-def _has_8_bit_output(pairs: list[OutputPair]) -> bool:
-    """Return whether an output has numbers of 8 bits or fewer, as a quantiser gives them."""
-    dtypes = [DTYPES[pair.actual.description.dtype] for pair in pairs if pair.actual.description]
-    return any(dtype.size <= 1 and dtype.kind != "bool" for dtype in dtypes)
 
 
 def _ends_in_a_row_of_zeros(array: Array) -> bool:

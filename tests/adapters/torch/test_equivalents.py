@@ -141,3 +141,27 @@ def test_eigenvectors_of_equal_eigenvalues_may_be_any_basis_of_their_space():
     assert check(case, eigh(list(range(16))))
     assert check(case, eigh([*range(14), 15, 14])).status == "fail"
     assert check(case, eigh([0, 0, *range(2, 16)])).status == "fail"
+
+
+def test_a_large_eigenvalue_does_not_hide_wrong_vectors_of_small_ones():
+    case = case_of(lambda: torch.linalg.eigh(torch.tensor([1e5, 1, 2, 3]).diag()), "aten._linalg_eigh")
+
+    def swapped(a, *_, **__):
+        values, vectors = torch.linalg.eigh(a)
+        return values, vectors[:, [1, 0, 2, 3]]
+
+    assert check(case, swapped).status == "fail"
+
+
+def test_huge_values_do_not_hide_the_factors_of_another_matrix():
+    case = case_of(lambda: torch.linalg.qr(1e160 * normal(8, 5, dtype=torch.float64)), "aten.linalg_qr")
+    assert check(case, lambda a, *_: torch.linalg.qr(a.flip(0))).status == "fail"
+
+
+def test_the_triangular_factor_alone_may_have_any_sign_in_each_row():
+    def with_signs(signs):
+        return lambda a, mode: (torch.empty(0), torch.linalg.qr(a, mode).R * signs)
+
+    case = case_of(lambda: torch.linalg.qr(normal(6, 3), "r"), "aten.linalg_qr")
+    assert check(case, with_signs(torch.tensor([[1], [-1], [1]])))
+    assert check(case, with_signs(torch.tensor([1, -1, 1]))).status == "fail"

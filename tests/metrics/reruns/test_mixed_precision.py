@@ -94,7 +94,7 @@ def with_scaled_query(query, key):
 def test_a_float32_result_may_have_the_error_of_16_bit_factors(dtype):
     case = record(logsumexp_of_scores, 3 * seeded(72, 128, dtype=dtype), seeded(200, 128, seed=1, dtype=dtype))
     assert check(case, with_scaled_query, ref=logsumexp_of_scores)
-    assert "rounding could explain this" in check(case, with_scaled_query).reason
+    assert "16 bits of the inputs" in check(case, with_scaled_query).notes[0]
     assert not check(case, lambda query, key: with_scaled_query(query, key[:-16]), ref=logsumexp_of_scores)
 
 

@@ -55,3 +55,28 @@ def test_a_pass_that_is_far_from_the_truth_says_so():
     case = record(waves, torch.linspace(1, 999, 16).half())
     verdict = check(case, lambda times: waves(times, torch.float16), ref=waves)
     assert any("far from the result in float64" in note for note in verdict.notes)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, 0])
+def test_a_mask_in_the_result_excuses_nothing(mask):
+    def scores(query, key):
+        return (query @ key.T * 0.11).masked_fill(torch.ones(128, 128).triu(1).bool(), mask)
+
+    case = record(scores, *seeded(2, 128, 64, dtype=torch.bfloat16))
+    assert not check(case, lambda query, key: scores(query.to(torch.float8_e4m3fn).bfloat16(), key), ref=scores)
+
+
+def test_terms_that_cancel_do_not_excuse_one_wrong_element():
+    def with_one_wrong_element(left, right):
+        product = left @ right
+        product[-1, -1] += 0.05
+        return product
+
+    right = seeded(512, 64, seed=1)
+    case = record(torch.matmul, 100 + seeded(64, 512), right - right.mean(0))
+    assert not check(case, with_one_wrong_element, ref=torch.matmul)
+
+
+def test_values_whose_squares_underflow_can_be_probed():
+    case = record(torch.cumsum, 1e-170 * seeded(8, 64, dtype=torch.float64), 1)
+    assert check(case, lambda x, axis: x.cumsum(axis) * (1 + 1e-11 * seeded(8, 64, seed=1).double())).status == "fail"

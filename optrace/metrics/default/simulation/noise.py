@@ -85,18 +85,18 @@ class SimulatedNoise:
         explainable_errors: Array = _MAX_ERROR * min(1.0, usual_error / _USUAL_ERROR) * self._simulated_rms
         return explainable_errors
 
-    def is_far_noisier(self, trusted_errors: Array, has_jumps: bool) -> bool:
+    def is_far_noisier(self, trusted_errors: Array, is_steep_or_jumps: bool) -> bool:
         """Return whether the kernel's errors are far larger than both those of one rounding and `trusted_errors`.
 
-        `trusted_errors` are those of the recorded result, or of the reference in 16 bits. `has_jumps` says that small
-        changes of the inputs make the result jump, or move very steeply.
+        `trusted_errors` are those of the recorded result, or of the reference in 16 bits. `is_steep_or_jumps` says
+        that small changes of the inputs make the result jump, or move very steeply.
         """
         # If rounding may cross a threshold in the op, as at a ReLU, a few runs do not show how large its errors can be.
-        if not self._were_intermediate_values_rounded() or (has_jumps and self._has_thresholds):
+        if not self._were_intermediate_values_rounded() or (is_steep_or_jumps and self._has_thresholds):
             return False
         by_trusted = _TIMES_TRUSTED * self._weighted_norm(trusted_errors)
         limit = max(by_trusted, _TIMES_ONE_ROUNDING * self._norm_of_one_rounding)
-        if has_jumps:
+        if is_steep_or_jumps:
             limit = max(limit, _TIMES_SIMULATED_IF_STEEP * max(self._simulated_norms))
         return self._weighted_norm(self._errors) > limit * self._chance_factor
 

@@ -29,7 +29,7 @@ def large_scores(dtype, common_size=4):
 def test_a_kernel_may_round_large_scores_that_the_reference_keeps_exact(dtype):
     verdict = check(record(attention, *large_scores(dtype)), attention_in_steps, ref=attention)
     assert verdict.passed
-    assert "more rounding error" in verdict.notes[0]
+    assert "far from the result in float64" in verdict.notes[0]
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS)

@@ -73,3 +73,28 @@ def test_scores_that_are_inputs_need_no_rounding():
 
     scores = torch.tensor([[1.0, 1.0078125, 0.0]], dtype=BFLOAT16)
     assert not check(record(best, scores), lambda scores: torch.tensor([0]), ref=best)
+
+
+@pytest.mark.parametrize("shape", [(512, 4), (2048,)])
+def test_no_expert_may_be_named_twice_in_any_shape(shape):
+    def in_shape(route):
+        return lambda x, weight: route(x, weight)[1].reshape(shape)
+
+    reference = in_shape(router(torch.float32))
+    assert check(routed(reference), in_shape(router(BFLOAT16)), ref=reference)
+    assert not check(routed(reference), in_shape(router(BFLOAT16, with_first_of_equal_scores)), ref=reference)
+
+
+def test_the_numbers_of_tokens_for_each_expert_must_add_up():
+    def counts(x, weight, logits_dtype=torch.float32):
+        return router(logits_dtype)(x, weight)[1].flatten().bincount(minlength=64)
+
+    assert not check(routed(counts), lambda x, weight: counts(x[:-1], weight), ref=counts)
+
+
+def test_an_unrelated_16_bit_input_is_no_reason_to_round_the_scores():
+    def best(rounded_to):
+        return lambda x, weight, unrelated: (x @ weight.T).to(rounded_to).argmax(-1)
+
+    case = record(best(torch.float32), seeded(2048, 256), seeded(64, 256, seed=1), seeded(4, dtype=BFLOAT16))
+    assert not check(case, best(BFLOAT16), ref=best(torch.float32))
