@@ -20,8 +20,9 @@ def nearest_eigh(actual: list[Array], expected: list[Array]) -> list[Array]:
     values, vectors = actual
     product = _product(vectors, values, _adjoint(vectors))
     expected_product = _product(expected[1], expected[0], _adjoint(expected[1]))
-    if _is_orthonormal(vectors) and _is_near(product, expected_product, vectors.dtype, axes=(-2, -1)):
-        return [values, expected[1]]
+    has_same_product = _is_near(product, expected_product, vectors.dtype, axes=(-2, -1))
+    if has_same_product and _is_orthonormal(vectors) and _are_values_near(values, expected[0]):
+        return expected
     return [values, vectors * nearest_phases(vectors, expected[1])]
 
 
@@ -29,8 +30,9 @@ def nearest_svd(actual: list[Array], expected: list[Array]) -> list[Array]:
     """Return the left vectors, the singular values and the right vectors."""
     left, values, right = actual
     has_same_product = _is_near(_product(*actual), _product(*expected), left.dtype, axes=(-2, -1))
-    if has_same_product and _is_orthonormal(left) and _is_orthonormal(_adjoint(right)):
-        return [expected[0], values, expected[2]]
+    are_orthonormal = _is_orthonormal(left) and _is_orthonormal(_adjoint(right))
+    if has_same_product and are_orthonormal and _are_values_near(values, expected[1]):
+        return expected
     left, right = _align_factors(left, right, expected[0], expected[2])
     return [left, values, right]
 
@@ -57,6 +59,11 @@ def _product(left: Array, values: Array, right: Array) -> Array:
 def _is_orthonormal(columns: Array) -> bool:
     overlaps = _adjoint(_widen(columns)) @ columns
     return _is_near(overlaps, np.eye(columns.shape[-1]), columns.dtype, axes=(-2,))
+
+
+def _are_values_near(values: Array, expected: Array) -> bool:
+    """Compare eigenvalues or singular values as one vector, since each has the error of the largest."""
+    return _is_near(values[..., None], expected[..., None], values.dtype, axes=(-2,))
 
 
 def _is_near(values: Array, expected: Array, dtype: np.dtype, axes: tuple[int, ...]) -> bool:

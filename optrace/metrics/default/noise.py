@@ -40,6 +40,7 @@ _MAX_SUMMAND_NOISE_OVER_TRUSTED = 8  # Large summands explain at most this many 
 _NOISE_FACTOR_IF_TRUTH_IS_ZERO = 6  # Where the truth is zero, a trusted result may have little noise just by chance.
 _MAX_RECORDED_NOISE = 16  # A recorded value with more than this many times its allowed error is wrong, and not noisy.
 _MAX_ERROR_OVER_QUARTILE = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
+_MANY_SUMS = 256
 _SUM_ORDER_FACTOR = 4  # In float32 and float64, a worse order of a sum may make this many times as much noise.
 _MIN_ERROR_OF_SEVERAL_ROUNDINGS = 1.2  # as a multiple of the error of one rounding
 
@@ -171,10 +172,13 @@ class TileNoise:
         """
         if not (self.only_sums_products and self._summand_noise.any()):
             return np.zeros(())
-        # All elements have about the same noise for the size of their summands. So one large error is not noise.
+        noise_per_summand = rounding_limits(self._dtype_of_running_sums()).noise
         has_summands = self.summand_sizes > 0
-        usual_error = float(np.quantile(self.errors[has_summands] / self.summand_sizes[has_summands], UPPER_QUARTILE))
-        noise: Array = self.summand_sizes * min(usual_error, rounding_limits(self._dtype_of_running_sums()).noise)
+        if is_float32_or_wider(self._pair.compute_precision) and np.count_nonzero(has_summands) >= _MANY_SUMS:
+            # Many sums show how much noise the kernel has. One error that is far above the others is not noise.
+            errors_per_summand = self.errors[has_summands] / self.summand_sizes[has_summands]
+            noise_per_summand = min(noise_per_summand, float(np.quantile(errors_per_summand, UPPER_QUARTILE)))
+        noise: Array = self.summand_sizes * noise_per_summand
         return noise
 
     def _dtype_of_running_sums(self) -> DType:

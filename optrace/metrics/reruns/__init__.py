@@ -4,6 +4,7 @@
 |-------------------|-------------------------------------------------------------------------------------------|
 | `escalation`      | Decides which further runs could change a verdict                                         |
 | `output_context`  | Has the functions that make those runs, which the caller supplies                         |
+| `untouched`       | Leaves out the elements that the op only keeps from an input, as it keeps most of a cache |
 | `with_truth`      | Judges again by the reference's result in float64, and by its runs on changed inputs      |
 | `without_truth`   | Reviews a verdict if there is no such result                                              |
 | `probing`         | Runs the op on changed inputs, to see whether values cancel or cross a threshold in it    |

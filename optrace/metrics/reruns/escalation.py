@@ -19,6 +19,8 @@ A `Comparison` is true on a pass. A `pair` has the actual and the expected array
 result's dtype, or a less precise dtype in which the op may be computed.
 """
 
+from functools import cache
+
 import numpy as np
 
 from optrace.metrics.arithmetic import Arithmetic
@@ -29,7 +31,7 @@ from optrace.metrics.default.scale import spread_sample
 from optrace.metrics.default.simulation.runs import simulation_nudges
 from optrace.metrics.default.tolerance import is_float32_or_wider
 from optrace.metrics.explicit import can_reject_large_errors
-from optrace.metrics.judge import judge
+from optrace.metrics.judge import judge, judge_pair
 from optrace.metrics.reruns.failure_reviews.choices import nudges_for_choices, review_choices
 from optrace.metrics.reruns.failure_reviews.other_truths import OTHER_TRUTHS, review_by_other_truths
 from optrace.metrics.reruns.failure_reviews.quantised import QUANTISED_PROBES, may_be_quantised, review_quantised
@@ -44,6 +46,7 @@ from optrace.metrics.reruns.small_faults import (
     nudges_for_small_faults,
     sampled_ulps,
 )
+from optrace.metrics.reruns.untouched import without_untouched_elements
 from optrace.metrics.reruns.with_truth import judge_with_truth, nudges_for_summand_sizes
 from optrace.metrics.reruns.without_truth import review_without_truth
 from optrace.metrics.tiles import ArrayPair
@@ -70,14 +73,12 @@ def judge_with_escalation(
     if criteria or not comparison.metrics.get("max_abs_error"):
         return comparison
     ulps = sampled_ulps(actual, expected)
+    if context.is_written_input and ulps is not None and not ulps.any():  # The sample has missed the written part.
+        is_different = actual != expected
+        ulps = sampled_ulps(actual[is_different], expected[is_different])
     is_clear_pass = comparison and not comparison.is_doubtful
     if not (is_clear_pass and _is_within_one_ulp(ulps) and _is_tail_within_one_ulp(actual, expected, ulps)):
-        pair = ArrayPair(actual, expected, dtype, context.arithmetic)
-        comparison = _review(pair, comparison, context)
-        if comparison:
-            comparison = check_for_leak(pair, comparison, context)
-        if comparison:
-            comparison = check_small_change(pair, comparison, context)
+        comparison = _look_closer(ArrayPair(actual, expected, dtype, context.arithmetic), comparison, context)
     may_have_16_bits = actual.itemsize == 2 or dtype is not None
     if comparison and may_have_16_bits and leans_towards_zero(actual, expected, ulps):
         return check_for_shrunk_values(ArrayPair(actual, expected, dtype, context.arithmetic), comparison, context)
@@ -93,6 +94,19 @@ def _is_tail_within_one_ulp(actual: Array, expected: Array, ulps: Array | None) 
     if ulps is not None and ulps.size == actual.size:
         return True
     return _is_within_one_ulp(sampled_ulps(actual.flat[-TAIL_LENGTH:], expected.flat[-TAIL_LENGTH:]))
+
+
+def _look_closer(pair: ArrayPair, comparison: Comparison, context: OutputContext) -> Comparison:
+    """Return the verdict on a result that has failed step 1, or that is more than one ulp from the expected one."""
+    context = context._replace(inputs_of_same_shape=cache(context.inputs_of_same_shape))  # Two checks read the inputs.
+    if touched_only := without_untouched_elements(pair, context):
+        touched_pair, touched_context = touched_only
+        comparison = _review(touched_pair, judge_pair(touched_pair, None, None), touched_context)
+    else:
+        comparison = _review(pair, comparison, context)
+    if comparison:
+        comparison = check_for_leak(pair, comparison, context)
+    return check_small_change(pair, comparison, context) if comparison else comparison
 
 
 def _review(pair: ArrayPair, comparison: Comparison, context: OutputContext) -> Comparison:
@@ -116,8 +130,7 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
     if not pair.dtype.is_float_or_complex or pair.compute_precision.eps < DTYPES["float32"].eps:
         return False
     with np.errstate(all="ignore"):
-        actual = spread_sample(pair.actual).astype(pair.double_precision_type)
-        expected = spread_sample(pair.expected).astype(pair.double_precision_type)
+        actual, expected = _sample_without_zeros(pair)
         sizes = np.maximum(np.abs(expected), pair.dtype.smallest_normal)
         errors = np.abs(actual - expected) / pair.compute_precision.eps
         if not (errors > sizes).any():
@@ -128,6 +141,15 @@ def _could_hide_a_fault(pair: ArrayPair) -> bool:
         relative_errors = errors / np.maximum(sizes, median)
         usual_distance = _USUAL_FLOAT32_DISTANCE if is_float32_or_wider(pair.compute_precision) else _USUAL_DISTANCE
         return bool(relative_errors[relative_errors == relative_errors].mean() > usual_distance)
+
+
+def _sample_without_zeros(pair: ArrayPair) -> tuple[Array, Array]:
+    """Return a sample of the actual and of the expected values. If most are zeros, it is a sample of the others."""
+    actual, expected = spread_sample(pair.actual), spread_sample(pair.expected)
+    if 2 * np.count_nonzero(expected) < expected.size:
+        is_nonzero = (pair.expected != 0) | (pair.actual != 0)
+        actual, expected = spread_sample(pair.actual[is_nonzero]), spread_sample(pair.expected[is_nonzero])
+    return actual.astype(pair.double_precision_type), expected.astype(pair.double_precision_type)
 
 
 def nudges_for(dtype: DType, element_count: int, arithmetic: Arithmetic) -> tuple[InputNudge, ...]:

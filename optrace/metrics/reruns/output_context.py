@@ -36,4 +36,5 @@ class OutputContext(NamedTuple):
     kernel_result: RunOnChangedInputs = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
     has_mostly_16_bit_inputs: Callable[[], bool] = lambda: False  # whether any wider float inputs are small
+    is_written_input: bool = False  # whether the output is an input that the call has written to
     inputs_of_same_shape: Callable[[], list[FloatInput]] = list  # the float inputs that have the output's shape

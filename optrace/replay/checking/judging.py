@@ -70,8 +70,10 @@ def judge_call(
     def context_of(name: str) -> OutputContext:
         """Return other versions of one output, from which the comparison learns how much error rounding makes."""
 
+        written_input = inputs.written_input(name)
+
         def array_in(observation: ObservedCall | None) -> Array | None:
-            return _corresponding_array(outputs[name], inputs.written_input(name), actual, observation)
+            return _corresponding_array(outputs[name], written_input, actual, observation)
 
         return OutputContext(
             run_in_float64=lambda nudge: array_in(precise(nudge)),
@@ -79,6 +81,7 @@ def judge_call(
             arithmetic=arithmetic,
             kernel_result=lambda nudge: array_in(nudged_kernel(nudge)),
             has_mostly_16_bit_inputs=inputs.have_mostly_16_bits,
+            is_written_input=written_input is not None,
             inputs_of_same_shape=lambda: inputs.floats_of_same_shape(name, outputs[name]),
         )
 
