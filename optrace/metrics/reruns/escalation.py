@@ -99,7 +99,8 @@ def _is_tail_within_one_ulp(actual: Array, expected: Array, ulps: Array | None) 
 def _look_closer(pair: ArrayPair, comparison: Comparison, context: OutputContext) -> Comparison:
     """Return the verdict on a result that has failed step 1, or that is more than one ulp from the expected one."""
     context = context._replace(inputs_of_same_shape=cache(context.inputs_of_same_shape))  # Two checks read the inputs.
-    if touched_only := without_untouched_elements(pair, context):
+    has_shared_fault = not comparison and "error_ratio" not in comparison.metrics  # All elements together show it.
+    if not has_shared_fault and (touched_only := without_untouched_elements(pair, context)):
         touched_pair, touched_context = touched_only
         comparison = _review(touched_pair, judge_pair(touched_pair, None, None), touched_context)
     else:

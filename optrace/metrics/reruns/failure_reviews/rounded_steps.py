@@ -50,10 +50,22 @@ def review_rounded_steps(pair: ArrayPair, failure: Comparison, context: OutputCo
     if not at_16_bits or at_16_bits.is_doubtful:
         return failure
     with np.errstate(all="ignore"):
+        if _has_far_off_small_value(pair, DTYPES[half_name]):
+            return failure
         values = _values_to_compare(pair, context)
         if values is None or not _look_like_rounding(*values, DTYPES[half_name]):
             return failure
     return replace(at_16_bits, note=_NOTE_ROUNDED_STEPS)
+
+
+def _has_far_off_small_value(pair: ArrayPair, half: DType) -> bool:
+    """Return whether the values have one sign, and one of them errs by more than its own size allows.
+
+    Among log-probabilities, the small values are the ones that matter.
+    """
+    has_both_signs = (pair.expected < 0).any() and (pair.expected > 0).any()
+    allowed_errors = rounding_limits(half).value_rtol * np.abs(pair.expected)
+    return not has_both_signs and bool((np.abs(pair.actual - pair.expected) > allowed_errors).any())
 
 
 def _values_to_compare(pair: ArrayPair, context: OutputContext) -> tuple[Array, Array] | None:
@@ -81,9 +93,14 @@ def _look_like_rounding(actual: Array, expected: Array, half: DType) -> bool:
     actual, expected = actual[is_computed], expected[is_computed]
     if not actual.size or find_narrower_dtype_used(actual, expected, _FLOAT32):
         return False
-    # A small value may be what is left of larger ones that cancelled, so its error is measured against the median.
-    errors = (np.abs(actual) - np.abs(expected)) / np.maximum(np.abs(expected), np.median(np.abs(expected)))
+    # If values have both signs, a small one may be what is left of larger ones that cancelled.
+    least_size = np.median(np.abs(expected)) if expected.min() < 0 < expected.max() else 0
+    errors = (np.abs(actual) - np.abs(expected)) / np.maximum(np.abs(expected), least_size)
     is_small = np.abs(errors).mean() <= _MAX_MEAN_ERROR * half.eps
     is_widespread = (np.abs(errors) > rounding_limits(_FLOAT32).noise).mean() >= _MIN_DIFFERING_SHARE
-    is_balanced = abs(errors.mean()) <= _CHANCE_DEVIATIONS * errors.std() / math.sqrt(errors.size)
-    return bool(is_small and is_widespread and is_balanced)
+    return bool(is_small and is_widespread and _is_balanced(errors) and _is_balanced(np.sign(errors)))
+
+
+def _is_balanced(errors: Array) -> bool:
+    """Return whether the mean is as near to zero as chance explains."""
+    return bool(abs(errors.mean()) <= _CHANCE_DEVIATIONS * errors.std() / math.sqrt(errors.size))

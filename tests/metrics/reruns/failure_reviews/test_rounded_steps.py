@@ -72,3 +72,13 @@ def test_the_gradient_of_a_weight_may_round_its_terms_but_not_its_sums(dtype, ha
     reference = precise if has_reference else None
     assert check(case, lambda *inputs: terms(*inputs, dtype).mean(0), ref=reference)
     assert not check(case, with_rounded_sums, ref=reference)
+
+
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_a_log_probability_near_zero_is_judged_at_its_own_size(has_reference):
+    def log_softmax(logits, rounded_to=torch.float32):
+        return logits.float() - logits.float().logsumexp(-1, keepdim=True).to(rounded_to)
+
+    case = record(log_softmax, (4 * seeded(256, 4096)).bfloat16())
+    reference = log_softmax if has_reference else None
+    assert not check(case, lambda logits: log_softmax(logits, torch.bfloat16), ref=reference)
