@@ -40,7 +40,7 @@ _MAX_SUMMAND_NOISE_OVER_TRUSTED = 8  # Large summands explain at most this many 
 _NOISE_FACTOR_IF_TRUTH_IS_ZERO = 6  # Where the truth is zero, a trusted result may have little noise just by chance.
 _MAX_RECORDED_NOISE = 16  # A recorded value with more than this many times its allowed error is wrong, and not noisy.
 _MAX_ERROR_OVER_QUARTILE = 24  # The largest error of a noisy op is this many times the upper quartile of its errors.
-_MANY_SUMS = 256
+_MANY_SUMS = 256  # The errors of this many sums show how much error the kernel usually makes in one.
 _SUM_ORDER_FACTOR = 4  # In float32 and float64, a worse order of a sum may make this many times as much noise.
 _MIN_ERROR_OF_SEVERAL_ROUNDINGS = 1.2  # as a multiple of the error of one rounding
 

@@ -35,6 +35,7 @@ class OutputContext(NamedTuple):
     arithmetic: Arithmetic = PLAIN_ARITHMETIC  # any lower precision in which the op may be computed
     kernel_result: RunOnChangedInputs = lambda nudge: None  # the kernel's own result, from changed inputs
     largest_output: Callable[[], float] = lambda: 0.0  # the largest expected value among all outputs of the call
-    has_mostly_16_bit_inputs: Callable[[], bool] = lambda: False  # whether any wider float inputs are small
+    # whether the call's inputs have far more floats of 16 bits than wider ones
+    has_mostly_16_bit_inputs: Callable[[], bool] = lambda: False
     is_written_input: bool = False  # whether the output is an input that the call has written to
     inputs_of_same_shape: Callable[[], list[FloatInput]] = list  # the float inputs that have the output's shape

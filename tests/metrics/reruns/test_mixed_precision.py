@@ -221,3 +221,14 @@ def test_a_small_failure_under_autocast_names_the_reference_if_the_weights_are_n
     assert "pass --ref" in check(case, in_float32).reason
     assert check(case, in_float32, ref=block)
     assert "pass --ref" not in check(case, lambda x: -block(x)).reason
+
+
+def test_the_float32_state_of_a_scan_may_not_be_kept_in_16_bits():
+    def scan(keys, values, state_dtype=torch.float32):
+        state = torch.zeros(64, 64)
+        for key, value in zip(keys.float(), values.float(), strict=True):
+            state = (0.98 * state + key[:, None] * value).to(state_dtype).to(key.dtype)
+        return state
+
+    case = record(scan, *seeded(2, 128, 64, dtype=BFLOAT16))
+    assert not check(case, lambda keys, values: scan(keys, values, BFLOAT16), ref=scan)

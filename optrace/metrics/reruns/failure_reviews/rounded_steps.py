@@ -1,4 +1,4 @@
-"""Reviewing a failure of a float32 result that is computed from 16-bit inputs, with no product of matrices behind it.
+"""Reviewing a failure of a float32 result that is computed from 16-bit inputs.
 
 Examples are the scales of a quantiser, the statistics of a norm, and the gradient of its weight. One kernel may round a
 step or two to 16 bits, and another may not. Their results then differ by that rounding, although both are stored in
